@@ -1,0 +1,533 @@
+"""The Otter and FuXi backbones, the forecaster around them, and its checkpoint.
+
+A backbone maps stacked, normalised maps (B, inputs, H, W) to the 6-hour change (B, C, H, W). Inside
+it, tokens are (B, h, w, D). The forecaster takes and gives physical units in float32; only the
+backbone runs in bfloat16, where a normalised geopotential would lose most of its 6-hour change.
+
+Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
+"""
+
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from data import STEP, Channel, Grid, UserError, atomic, hours
+
+CHECKPOINT_FORMAT = 1
+RUNS = Path("runs")
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Design:
+    """What train.py's model flags choose. The defaults are Otter Base."""
+
+    arch: str = "otter"
+    dim: int = 2304
+    depths: tuple[int, ...] = (1, 4, 1, 4, 1)  # blocks in each stage, in the order that they run
+    heads: int = 16
+    window: int = 0  # 0 picks it from the grid
+    patch: int = 2
+    ffn: str = "swiglu"
+    position: str = "fourier"
+    rope: bool = True
+    mask_poles: bool = False
+    dropout: float = 0.1
+    drop_path: float = 0.1
+
+
+def table(values: np.ndarray) -> nn.Buffer:
+    """A constant that moves with the model, is left out of checkpoints, and is real even on `meta`."""
+    return nn.Buffer(torch.from_numpy(values if values.dtype == bool else values.astype(np.float32)), persistent=False)
+
+
+def on_tokens(convolution: nn.Module, x: Tensor) -> Tensor:
+    """Apply a convolution to (B, h, w, D) tokens. Both permutations are views of channels-last memory."""
+    return convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+# ---- Windows and blocks, which both backbones share
+
+
+def natural_window(shapes: Sequence[Shape]) -> int:
+    """The window of 4 to 16 tokens that pads these token grids least; the largest, if several tie."""
+
+    def padded(window: int) -> int:
+        return sum(math.prod(n + -n % min(window, n) for n in shape) for shape in shapes)
+
+    return min(range(min(max(min(shapes[-1]), 4), 16), 3, -1), key=padded)
+
+
+class Windows(nn.Module):
+    """Cuts a token grid into windows, and joins them again. Shifts and padding wrap round, as on a torus."""
+
+    def __init__(self, shape: Shape, window: int, shifted: bool, mask_poles: bool) -> None:
+        super().__init__()
+        self.shape = shape
+        self.size = rows, cols = min(window, shape[0]), min(window, shape[1])
+        self.count = math.ceil(shape[0] / rows), math.ceil(shape[1] / cols)
+        self.shift = (rows // 2, cols // 2) if shifted else (0, 0)
+        self.places = np.indices(self.size).reshape(2, -1).T  # (N, 2): row and column within a window
+        lap = (np.arange(self.count[0] * rows) + self.shift[0]) // shape[0]  # rises on crossing the poles
+        lap = lap.reshape(-1, rows).repeat(cols, axis=1).repeat(self.count[1], axis=0)  # (windows, N)
+        self.allowed = table(lap[:, None, :, None] == lap[:, None, None, :]) if mask_poles and lap.any() else None
+
+    def split(self, x: Tensor) -> Tensor:
+        """(B, h, w, D) to (B x windows, N, D)."""
+        if any(self.shift):
+            x = x.roll((-self.shift[0], -self.shift[1]), (1, 2))
+        for axis in (0, 1):
+            if padding := -self.shape[axis] % self.size[axis]:
+                x = torch.cat([x, x.narrow(axis + 1, 0, padding)], axis + 1)
+        x = x.reshape(len(x), self.count[0], self.size[0], self.count[1], self.size[1], -1)
+        return x.transpose(2, 3).flatten(3, 4).flatten(0, 2)
+
+    def join(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, *self.count, *self.size, x.size(-1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        x = x[:, : self.shape[0], : self.shape[1]]
+        return x.roll(self.shift, (1, 2)) if any(self.shift) else x
+
+    def mask(self, batch: int) -> Tensor | None:
+        """Which pairs of tokens may attend, as (B x windows, 1, N, N); None if all may."""
+        return None if self.allowed is None else self.allowed.repeat(batch, 1, 1, 1)
+
+
+class Dropout(nn.Dropout):
+    """A CPU draws random numbers slowly and on one core, so there each 64-bit draw decides four values."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p and input.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(input)
+        draws = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        kept = draws[: input.numel()].view(input.shape).to(input.dtype).ge_((self.p - 0.5) * 2**16)
+        return input * kept.div_(1 - self.p)
+
+
+class Block(nn.Module):
+    """Layers with batch-wise drop path: a dropped layer is not computed at all."""
+
+    def __init__(self, layers: Sequence[nn.Module], drop_path: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.drop_path = drop_path
+        self.gains = table(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()  # the residual stream stays in float32
+        for layer in self.layers:
+            if not self.training or torch.rand((), device="cpu") >= self.drop_path:
+                x = layer(x, self.gains[int(self.training)])
+        return x
+
+
+# ---- Otter
+
+
+def fourier(x: Tensor, shortest: float, longest: float, count: int) -> Tensor:
+    """Sines and cosines of x at log-spaced periods. The phase needs float64: hours reach 4e5."""
+    periods = torch.logspace(math.log10(shortest), math.log10(longest), count, dtype=torch.float64, device=x.device)
+    phase = 2 * math.pi * x.double()[..., None] / periods
+    return torch.cat([phase.sin(), phase.cos()], -1).float()
+
+
+def legendre(degree: int, mu: np.ndarray) -> np.ndarray:
+    """Associated Legendre functions as [order m, degree n, point], with mean square 1 over -1..1."""
+    p = np.zeros((degree + 1, degree + 1, len(mu)))
+    for m in range(degree + 1):
+        p[m, m] = np.sqrt((1 + 0.5 / m) * (1 - mu**2)) * p[m - 1, m - 1] if m else 1
+        for n in range(m + 1, degree + 1):
+            here, below = (math.sqrt((k * k - m * m) / (4 * k * k - 1)) for k in (n, n - 1))
+            p[m, n] = (mu * p[m, n - 1] - below * p[m, n - 2]) / here
+    return p
+
+
+def position_features(kind: str, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    """(latitude, longitude, features): 256 Fourier features, or the 441 real harmonics to degree 20."""
+    if kind == "fourier":
+        north, east = (fourier(torch.from_numpy(x), 0.1, 720, 64).numpy() for x in (lat, lon))
+        return np.concatenate(np.broadcast_arrays(north[:, None], east[None]), -1)
+    p, angle = legendre(20, np.sin(np.deg2rad(lat))) / math.sqrt(4 * math.pi), np.deg2rad(lon)
+    waves = {m: math.sqrt(2) * (np.cos if m > 0 else np.sin)(abs(m) * angle) for m in range(-20, 21)}
+    waves[0] = np.ones_like(angle)
+    return np.stack([np.outer(p[abs(m), n], waves[m]) for n in range(21) for m in range(-n, n + 1)], -1)
+
+
+class Rope(nn.Module):
+    """2-D rotary positions: half of a head's pairs turn with the row, half with the column."""
+
+    def __init__(self, places: np.ndarray, head_dim: int) -> None:
+        super().__init__()
+        rates = 10000.0 ** -(np.arange(head_dim // 4) / (head_dim // 4))
+        angles = (places[:, :, None] * rates).reshape(len(places), 1, -1)
+        self.turns = table(np.stack([np.cos(angles), np.sin(angles)], -1))  # (N, 1, pairs, 2)
+
+    def forward(self, x: Tensor) -> Tensor:  # (..., N, heads, head_dim)
+        pairs = x.float().unflatten(-1, (-1, 2))
+        if torch.compiler.is_compiling():  # the real form fuses; uncompiled, the complex one is a single pass
+            (a, b), (cos, sin) = pairs.unbind(-1), self.turns.unbind(-1)
+            pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+        else:
+            pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(self.turns))
+        return pairs.flatten(-2).type_as(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, design: Design, windows: Windows) -> None:
+        super().__init__()
+        self.heads, self.windows = design.heads, windows
+        self.qkv = nn.Linear(design.dim, 3 * design.dim, bias=False)
+        self.rope = Rope(windows.places, design.dim // design.heads) if design.rope else nn.Identity()
+        self.out = nn.Linear(design.dim, design.dim)
+        self.dropout = Dropout(design.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k, v = (t.transpose(1, 2) for t in (self.rope(q), self.rope(k), v))  # (B x windows, heads, N, head_dim)
+        y = F.scaled_dot_product_attention(q, k, v, self.windows.mask(len(x)))
+        return self.dropout(self.out(self.windows.join(y.transpose(1, 2).flatten(2))))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        self.gated = design.ffn == "swiglu"
+        hidden = 128 * math.ceil(8 * design.dim / 3 / 128) if self.gated else 4 * design.dim
+        self.up = nn.Linear(design.dim, 2 * hidden if self.gated else hidden)
+        self.dropout = Dropout(design.dropout)
+        self.out = nn.Linear(hidden, design.dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gated:
+            halves = zip(self.up.weight.chunk(2), self.up.bias.chunk(2), strict=True)
+            gate, value = (F.linear(x, *half) for half in halves)  # one product would cost a copy going backward
+            return self.out(self.dropout(F.silu(gate) * value))
+        return self.out(self.dropout(F.gelu(self.up(x))))
+
+
+class OtterLayer(nn.Module):
+    def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(design.dim), nn.LayerNorm(design.dim)
+        self.attention = Attention(design, Windows(shape, design.window, shifted, design.mask_poles))
+        self.ffn = FeedForward(design)
+
+    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
+        x = torch.addcmul(x, self.attention(self.norm1(x)), gain)
+        return torch.addcmul(x, self.ffn(self.norm2(x)), gain)
+
+
+class Otter(nn.Module):
+    """A Swin U-Net of constant width. Five stages run at full, half, quarter, half and full size."""
+
+    history, time_features = 4, 32
+
+    def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
+        super().__init__()
+        dim, patch = design.dim, design.patch
+        if dim % (design.heads * (4 if design.rope else 1)):
+            raise UserError(f"--dim {dim} must be a multiple of --heads {design.heads}, and with RoPE of 4 x --heads")
+        rows, cols = (patch + n % max(patch, 2) for n in grid.shape)  # the kernel takes up the grid's remainder
+        lat, lon = (np.convolve(x, np.ones(k) / k, "valid")[::patch] for x, k in ((grid.lat, rows), (grid.lon, cols)))
+        shapes = [(math.ceil(len(lat) / k), math.ceil(len(lon) / k)) for k in (1, 2, 4)]
+        self.design = design = replace(design, window=design.window or natural_window(shapes))
+
+        self.embed = nn.Conv2d(inputs, dim, (rows, cols), patch)
+        self.places = table(position_features(design.position, lat, lon))
+        self.position = nn.Linear(self.places.size(-1), dim)
+        self.blocks = nn.ModuleList(
+            Block([OtterLayer(design, shapes[level], shifted) for shifted in (False, True)], design.drop_path)
+            for level, depth in zip((0, 1, 2, 1, 0), design.depths, strict=True)
+            for _ in range(depth)
+        )
+        self.down = nn.ModuleList(nn.Conv2d(dim, dim, 2, 2) for _ in range(2))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(dim, dim, 2, 2) for _ in range(2))
+        self.fuse = nn.ModuleList(nn.Conv2d(2 * dim, dim, 1) for _ in range(2))
+        self.head = nn.ConvTranspose2d(dim, outputs, (rows, cols), patch)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.embed(x).permute(0, 2, 3, 1).contiguous() + self.position(self.places)
+        blocks, skips = iter(self.blocks), []
+        for stage, depth in enumerate(self.design.depths):
+            if stage in (1, 2):
+                skips.append(x)
+                if x.size(1) % 2 or x.size(2) % 2:
+                    x = F.pad(x, (0, 0, 0, x.size(2) % 2, 0, x.size(1) % 2))
+                x = on_tokens(self.down[stage - 1], x)
+            elif stage in (3, 4):
+                skip = skips.pop()
+                x = on_tokens(self.up[stage - 3], x)[:, : skip.size(1), : skip.size(2)]
+                x = on_tokens(self.fuse[stage - 3], torch.cat([x, skip], -1))
+            for _ in range(depth):
+                x = next(blocks)(x)
+        return self.head(x.permute(0, 3, 1, 2))
+
+
+# ---- FuXi
+
+
+class CosineAttention(nn.Module):
+    """SwinV2's attention: cosines with a learned scale, plus a bias that an MLP makes from the offsets."""
+
+    def __init__(self, design: Design, windows: Windows) -> None:
+        super().__init__()
+        self.heads, self.windows = design.heads, windows
+        self.qkv = nn.Linear(design.dim, 3 * design.dim)
+        self.log_scale = nn.Parameter(torch.full((design.heads, 1, 1), math.log(10)))
+        self.bias = nn.Sequential(nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, design.heads, bias=False))
+        self.out = nn.Linear(design.dim, design.dim)
+        pairs = (windows.places[:, None] - windows.places[None]).reshape(-1, 2)
+        offsets, which = np.unique(pairs, axis=0, return_inverse=True)
+        offsets = 8 * offsets / np.maximum(np.array(windows.size) - 1, 1)
+        self.offsets = table(np.sign(offsets) * np.log2(1 + np.abs(offsets)) / math.log2(8))
+        self.which = nn.Buffer(torch.from_numpy(which.reshape(len(windows.places), -1)), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        q = F.normalize(q, dim=-1) * self.log_scale.clamp(max=math.log(100)).exp()
+        bias = (16 * self.bias(self.offsets).float().sigmoid()).T[None, :, self.which]  # (1, heads, N, N)
+        bias = bias - bias.amax(-1, keepdim=True).detach()  # softmax is the same; bfloat16 is finer near 0
+        if (mask := self.windows.mask(len(x))) is not None:
+            bias = bias.where(mask, -math.inf)
+        y = F.scaled_dot_product_attention(q, F.normalize(k, dim=-1), v, bias, scale=1.0)
+        return self.out(self.windows.join(y.transpose(1, 2).flatten(2)))
+
+
+class SwinV2Layer(nn.Module):
+    def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(design.dim), nn.LayerNorm(design.dim)
+        self.attention = CosineAttention(design, Windows(shape, design.window, shifted, design.mask_poles))
+        self.ffn = FeedForward(design)
+        for norm in (self.norm1, self.norm2):
+            nn.init.zeros_(norm.weight)  # a new layer is the identity, or 96 unit-sized branches bury the input
+
+    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
+        x = torch.addcmul(x, self.norm1(self.attention(x).float()), gain)
+        return torch.addcmul(x, self.norm2(self.ffn(x).float()), gain)
+
+
+class Residual(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        groups = math.gcd(dim, 32)
+        pairs = [(nn.Conv2d(dim, dim, 3, padding=1), nn.GroupNorm(groups, dim), nn.SiLU()) for _ in range(2)]
+        self.branch = nn.Sequential(*pairs[0], *pairs[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+class FuXi(nn.Module):
+    """FuXi's U-Transformer: one stage of SwinV2 blocks between a down block and an up block."""
+
+    history, time_features = 2, 0
+
+    def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
+        super().__init__()
+        dim, patch, (depth,) = design.dim, design.patch, design.depths
+        if dim % design.heads:
+            raise UserError(f"--dim {dim} must be a multiple of --heads {design.heads}")
+        shape = math.ceil(grid.shape[0] // patch / 2), math.ceil(grid.shape[1] // patch / 2)
+        self.design = design = replace(design, window=design.window or natural_window([shape]))
+
+        self.embed = nn.Conv2d(inputs, dim, patch, patch)  # the 2 x 4 x 4 cube, with its two frames as channels
+        self.norm = nn.LayerNorm(dim)
+        self.down = nn.Sequential(nn.Conv2d(dim, dim, 3, 2, 1), Residual(dim))
+        self.blocks = nn.ModuleList(
+            Block([SwinV2Layer(design, shape, shifted=i % 2 == 1)], drop_path)
+            for i, drop_path in enumerate(np.linspace(0, design.drop_path, depth).tolist())
+        )
+        self.up = nn.Sequential(nn.ConvTranspose2d(2 * dim, dim, 2, 2), Residual(dim))
+        self.head = nn.ConvTranspose2d(dim, outputs, patch, patch)  # a linear map from a token to its patch
+
+    def forward(self, maps: Tensor) -> Tensor:
+        tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))
+        x = skip = on_tokens(self.down, tokens)
+        for block in self.blocks:
+            x = block(x)
+        x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]
+        return F.interpolate(self.head(x.permute(0, 3, 1, 2)).float(), maps.shape[2:], mode="bilinear")
+
+
+# ---- The forecaster
+
+
+class Forecaster(nn.Module):
+    """Normalises, steps and rolls out. `info` says how it was trained; docs/training.md lists its keys."""
+
+    def __init__(self, design: Design, grid: Grid, channels: Sequence[Channel], statics: Sequence[Channel]) -> None:
+        super().__init__()
+        if min(grid.shape) < 2 * design.patch:
+            raise UserError(f"--patch {design.patch} is too large for a {grid} grid")
+        backbone: type[Otter | FuXi] = FuXi if design.arch == "fuxi" else Otter
+        self.grid, self.channels, self.statics, self.history = grid, list(channels), list(statics), backbone.history
+        maps = len(channels) + len(statics)
+        self.backbone = backbone(design, grid, backbone.history * maps + backbone.time_features, len(channels))
+        self.design = self.backbone.design
+        self.mean = nn.Buffer(torch.zeros(maps, 1, 1))  # of the channels, then of the static fields
+        self.std = nn.Buffer(torch.ones(maps, 1, 1))
+        self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
+        self.bfloat16 = False
+        self.info: dict[str, Any] = {}
+
+    @property
+    def scale(self) -> Tensor:
+        """The predicted channels' standard deviations, as (C, 1, 1)."""
+        return self.std[: len(self.channels)]
+
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.parameters())
+
+    def forward(self, time: Tensor, *frames: Tensor) -> Tensor:
+        """The next frame, from `history` frames of (B, C, H, W), of which the last is at `time` (B,)."""
+        static = self.static.expand(len(time), -1, -1, -1)
+        inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]
+        if count := self.backbone.time_features:
+            clock = fourier(time + STEP - int(hours("1979")), 3, 8760, count // 2)
+            inputs.append(clock[:, :, None, None].expand(-1, -1, *self.grid.shape))
+        with torch.autocast(time.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            change = self.backbone(torch.cat(inputs, 1))
+        return frames[-1] + change.float() * self.scale
+
+    def rollout(self, past: Tensor, time: Tensor, steps: int) -> Iterator[Tensor]:
+        """Yield `steps` frames that follow `past` (B, T, C, H, W), whose last frame is at `time`.
+
+        In training, each step of a longer rollout is recomputed in the backward pass, so that only one
+        step's activations are alive at a time.
+        """
+        frames = list(past[:, -self.history :].unbind(1))
+        recompute = steps > 1 and torch.is_grad_enabled()
+        for step in range(steps):
+            inputs = time + STEP * step, *frames
+            frames = [*frames[1:], checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)]
+            yield frames[-1]
+
+    def place(self, device: torch.device, precision: str = "auto") -> "Forecaster":
+        """Move to a device. Precision "auto" is bfloat16 where that is faster: with matrix units to fill."""
+        worthwhile = has_bfloat16(device) and (device.type == "cuda" or self.design.dim >= 256)
+        self.bfloat16 = worthwhile if precision == "auto" else precision == "bfloat16"
+        return self.to(device)
+
+    def compile_layers(self) -> None:
+        """Compile layer by layer: layers of one shape share the code, and drop path stays outside it."""
+        torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
+        for block in self.modules():
+            if isinstance(block, Block):
+                for layer in block.layers:
+                    layer.compile(dynamic=False)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 matrices natively."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_amx_tile_supported()
+
+
+def pick_device(name: str | None) -> torch.device:
+    cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    known = ["cpu", *["cuda"] * bool(cards), *cards]
+    if name and name not in known:
+        raise UserError(f"there is no device {name!r} here; --device may be {', '.join(known)}")
+    return torch.device(name or ("cuda" if cards else "cpu"))
+
+
+# ---- Checkpoints
+
+
+def save(model: Forecaster, path: Path, **extra: Any) -> None:
+    """Write a checkpoint of plain values and tensors, which `torch.load(weights_only=True)` reads."""
+    contents = dict(
+        format=CHECKPOINT_FORMAT,
+        design=asdict(model.design),
+        channels=[channel._asdict() for channel in model.channels],
+        statics=[channel._asdict() for channel in model.statics],
+        latitude=model.grid.lat.tolist(),
+        longitude=model.grid.lon.tolist(),
+        info=model.info,
+        weights=model.state_dict(),
+    )
+    with atomic(path) as partial:
+        try:
+            torch.save(contents | extra, partial)
+        except RuntimeError as error:  # how torch reports a failed write
+            raise UserError(f"could not write {path}; is the disk full? An earlier one is untouched") from error
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """The contents of a checkpoint file, or of a run folder's model.pt. Tensors are read on first use."""
+    file = Path(path, "model.pt") if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise UserError(f"there is no checkpoint at {file}; name a run folder or its model.pt")
+    try:
+        contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        version = dict(contents)["format"]
+    except (RuntimeError, OSError, pickle.UnpicklingError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint") from error
+    if version != CHECKPOINT_FORMAT:
+        raise UserError(f"{file} has checkpoint format {version}; update nanoOtter to read it")
+    return contents
+
+
+def load(path: str | Path) -> Forecaster:
+    """A saved forecaster, on the CPU and in evaluation mode."""
+    saved = read_checkpoint(path)
+    grid = Grid(np.array(saved["latitude"]), np.array(saved["longitude"]))
+    channels, statics = ([Channel(**channel) for channel in saved[key]] for key in ("channels", "statics"))
+    with torch.device("meta"):  # skips drawing weights that are about to be replaced
+        model = Forecaster(Design(**saved["design"]), grid, channels, statics)
+    model.load_state_dict(saved["weights"], assign=True)
+    model.info = saved["info"]
+    return model.eval()
+
+
+def newest_run(students: bool = True) -> str:
+    for file in sorted(RUNS.glob("*/model.pt"), key=lambda file: file.stat().st_mtime, reverse=True):
+        info = read_checkpoint(file)["info"]
+        if info["step"] == info["steps"] and (students or not info["student"]):
+            print(f"using the newest finished run, {file.parent}")
+            return str(file.parent)
+    raise UserError(f"there is no finished run in {RUNS}/; run train.py first, or name a checkpoint")
+
+
+def adapt(parent: Forecaster, model: Forecaster) -> None:
+    """Give `model` its parent's weights and normalisation, matching the two models' channels by name.
+
+    A channel that the parent lacks keeps its own statistics and starts with zero weights: it changes
+    no other forecast, and its own is persistence.
+    """
+    old, new = parent.channels + parent.statics, model.channels + model.statics
+    if clash := [str(a) for a in new for b in old if a[:2] == b[:2] and a.units != b.units]:
+        raise UserError(f"{', '.join(clash)} has other units in the store than in the checkpoint")
+    shared = [(i, old.index(channel)) for i, channel in enumerate(new) if channel in old]
+    outputs = [(i, j) for i, j in shared if i < len(model.channels) and j < len(parent.channels)]
+    if not outputs:
+        raise UserError("the store has none of the checkpoint's variables; train from scratch instead")
+    frames = model.history
+    inputs = [(t * len(new) + i, t * len(old) + j) for t in range(frames) for i, j in shared]
+    inputs += [(frames * len(new) + k, frames * len(old) + k) for k in range(model.backbone.time_features)]
+    by_channel = {"backbone.embed.weight": (1, inputs), "backbone.head.weight": (1, outputs)}
+    by_channel |= {"backbone.head.bias": (0, outputs), "mean": (0, shared), "std": (0, shared)}
+
+    source, target = parent.state_dict(), model.state_dict()
+    if source["backbone.embed.weight"].shape[2:] != target["backbone.embed.weight"].shape[2:]:
+        raise UserError(f"weights for a {parent.grid} grid do not fit {model.grid}; use data.py --grid {parent.grid}")
+    for name, tensor in target.items():
+        if name in by_channel:
+            axis, pairs = by_channel[name]
+            to, of = torch.tensor(pairs).T
+            if name.startswith("backbone"):
+                tensor.zero_()
+            tensor.index_copy_(axis, to, source[name].index_select(axis, of))
+        elif name != "static":
+            tensor.copy_(source[name])
