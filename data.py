@@ -35,6 +35,7 @@ from torch import Tensor
 STORE_FORMAT = 1
 DEFAULT_STORE = "datasets/era5"
 STEP = 6  # hours between frames
+LESS_MEMORY = "try a smaller --batch-size and, in training, --low-memory, a larger --accum or a smaller --dim"
 SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
 
 
@@ -51,6 +52,10 @@ def command(main: Callable[[], object]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        sys.exit(f"error: out of memory; {LESS_MEMORY}")
     except KeyboardInterrupt:
         sys.exit("interrupted")
 
@@ -202,10 +207,10 @@ class Period(NamedTuple):
         try:
             if len(ends) > 2 or not all(re.fullmatch(r"\d{4}(-\d\d(-\d\d(T\d\d)?)?)?", end) for end in ends):
                 raise ValueError
-            first, last = np.datetime64(ends[0]), np.datetime64(ends[-1])
+            first, last = np.array(ends[0], "datetime64"), np.array(ends[-1], "datetime64")
         except ValueError:
             raise UserError(f"{text!r} is not a period; write 2020, 1979:2019 or 2025-12-01:2026-01-24") from None
-        after = last + np.timedelta64(1, np.datetime_data(last.dtype))
+        after = (last.astype(int) + 1).astype(last.dtype)  # the next year, month, day or hour
         if first >= after:
             raise UserError(f"the period {text} ends before it begins")
         return Period(int(hours(first)), int(hours(after)) - 1)
@@ -250,8 +255,8 @@ def pack(time: int, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     steps /= np.where(scale > 0, scale, 1)[:, None, None]
     np.clip(np.rint(steps, out=steps), -32767, 32767, out=steps)
     centre = steps.mean((1, 2), dtype=np.float64)
-    spread = np.square(steps).mean((1, 2), dtype=np.float64) - centre**2
-    moments = offset + scale * centre, spread.clip(0) * scale.astype(np.float64) ** 2
+    variance = np.square(steps).mean((1, 2), dtype=np.float64) - centre**2
+    moments = offset + scale * centre, variance.clip(0) * scale.astype(np.float64) ** 2
     return np.array((time, offset, scale, *moments), index_dtype(len(frame))), steps.astype("<i2", "C")
 
 
@@ -276,7 +281,9 @@ class Store:
             if count == 0:
                 raise UserError(f"{path} is unfinished; run the same data.py command again to continue it")
             self.index = np.memmap(path / "index.bin", record, "r", shape=count)
-            self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=(count, len(self.channels), *self.grid.shape))
+            self.frames = np.memmap(
+                path / "frames.bin", "<i2", "r", shape=(count, len(self.channels), *self.grid.shape)
+            )
             self.static = np.load(path / "static.npy")
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
@@ -313,6 +320,14 @@ class Store:
         std = np.sqrt(np.append(variance, self.static.var((1, 2), dtype=np.float64)))
         return mean, np.where(std > 1e-7 * np.abs(mean), std, 1)  # a constant has nothing to scale
 
+    def typical_change(self, period: Period) -> np.ndarray:
+        """Each channel's root-mean-square change in 6 hours, from up to 256 pairs of frames across a period."""
+        rows = spread(self.unbroken(self.rows(period)[:-1], 0, 1), 256)
+        square = np.mean(
+            [self.read(row + np.arange(2)).diff(dim=0).square().mean((0, 2, 3)).numpy() for row in rows], 0
+        )
+        return np.sqrt(np.where(square > 0, square, 1))
+
     def fingerprint(self, rows: np.ndarray) -> str:
         """Identifies the contents of some frames, wherever the store has been moved."""
         return hashlib.sha256(self.index[rows].tobytes()).hexdigest()[:16]
@@ -347,7 +362,7 @@ class Store:
         low, high = np.append(low, self.static.min((1, 2))), np.append(high, self.static.max((1, 2)))
         gaps = np.setdiff1d(np.arange(self.times[0], self.times[-1], STEP), self.times)
         lines = [
-            f"store   {self.path}, {self.frames.nbytes / 1e6:,.1f} MB" + f" ({SYNTHETIC})" * self.synthetic,
+            f"store   {self.path}, {size_text(self.frames.nbytes)}" + f" ({SYNTHETIC})" * self.synthetic,
             f"grid    {self.grid.describe()}",
             f"period  {Period.spanning(self.times)} UTC, {len(self.times):,} frames",
             f"gaps    {f'{len(gaps):,} frames: {list_times(gaps)}' if len(gaps) else 'none'}",
@@ -360,6 +375,19 @@ class Store:
             where = "static" if every[own[0]] in self.statics else levels or "surface"
             lines.append(f"{name:40}{every[own[0]].units:>10}{low[own].min():14.6g}{high[own].max():14.6g}  {where}")
         return "\n".join(lines)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def spread(values: np.ndarray, most: int) -> np.ndarray:
+    """Up to `most` of the values, evenly spaced."""
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)]
 
 
 def unpack(packed: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
@@ -439,7 +467,9 @@ def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
     return count
 
 
-def split(store: Store, train: str | None = None, val: str | None = None, validate: bool = True) -> dict[str, Period | None]:
+def split(
+    store: Store, train: str | None = None, val: str | None = None, validate: bool = True
+) -> dict[str, Period | None]:
     """The training, validation and test periods. Those not given follow WeatherBench where they can.
 
     With `train` alone, validation takes half of what follows it, unless `validate` is off.

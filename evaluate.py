@@ -9,10 +9,12 @@ and never a whole forecast. Unlike the training loss, an RMSE takes its root aft
 starts. docs/scores.md defines the scores and the files.
 """
 
+import argparse
 import csv
 import itertools
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +25,29 @@ import xarray as xr
 from torch import Tensor
 from tqdm import tqdm
 
-from data import DEFAULT_STORE, STEP, SYNTHETIC, VARIABLES, Channel, Grid, Parser, Period, Store, UserError, atomic
-from data import command, dates, hours, is_named, lead_hours, number, split
-from model import Forecaster, Otter, load, newest_run, pick_device
+from data import (
+    DEFAULT_STORE,
+    STEP,
+    SYNTHETIC,
+    VARIABLES,
+    Channel,
+    Grid,
+    Parser,
+    Period,
+    Store,
+    UserError,
+    atomic,
+    command,
+    dates,
+    hours,
+    is_named,
+    lead_hours,
+    number,
+    size_text,
+    split,
+)
+from model import Forecaster, Otter, ensemble_size, load, member_flags, newest_run, pick_device
+from train import fair_crps
 
 REGIONS = {  # south, north, west, east; bounds included
     "global": (-90, 90, 0, 360),
@@ -39,9 +61,10 @@ HEADLINE = [
     ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
     ("mean_sea_level_pressure", None), ("10m_u_component_of_wind", None), ("10m_v_component_of_wind", None),
 ]  # fmt: skip
-METRICS = "rmse", "mae", "bias", "acc"
+METRICS = "rmse", "mae", "bias", "acc", "crps", "spread_skill"
 BASELINES = "persistence", "climatology"
 CLIMATOLOGIES = Path("datasets/climatology")
+PRINTED_LEADS = 6, 24, 72, 120, 240
 FEW = 12  # with no more channels than this, all are shown
 
 
@@ -55,6 +78,12 @@ def inside(grid: Grid, box: Sequence[float]) -> np.ndarray:
 def label(channel: Channel) -> str:
     short = VARIABLES[channel.name].short if channel.name in VARIABLES else channel.name
     return short if channel.level is None else f"{short}{channel.level:g}"
+
+
+def shown(channels: Sequence[Channel]) -> list[int]:
+    """Which channels to print and draw: all of a few, or else the Otter paper's headline variables."""
+    headline = [i for key in HEADLINE for i, channel in enumerate(channels) if channel[:2] == key]
+    return list(range(len(channels))) if len(channels) <= FEW else headline or list(range(FEW))
 
 
 # ---- Climatology
@@ -78,7 +107,7 @@ class Climatology:
         file = CLIMATOLOGIES / f"{store.fingerprint(rows)}.npy"
         shape = len(store.channels), 24 // STEP, 366, *store.grid.shape
         if not file.exists():
-            print(f"climatology: writing {4 * np.prod(shape) / 1e6:,.0f} MB to {file}, once for this training period")
+            print(f"climatology: writing {size_text(4 * math.prod(shape))} to {file}, once for this training period")
             with atomic(file) as partial, partial.open("wb") as stream:
                 np.lib.format.write_array_header_1_0(stream, dict(descr="<f4", fortran_order=False, shape=shape))
                 for channel, hour in tqdm(list(np.ndindex(shape[:2])), "climatology", disable=None):
@@ -106,7 +135,9 @@ class Climatology:
     def at(self, times: np.ndarray) -> Tensor:
         if not self.seasonal:
             return torch.from_numpy(self.maps).expand(len(times), -1, -1, -1)
-        return torch.from_numpy(np.stack([self.maps[:, hour, day] for hour, day in zip(*self.slots(times), strict=True)]))
+        return torch.from_numpy(
+            np.stack([self.maps[:, hour, day] for hour, day in zip(*self.slots(times), strict=True)])
+        )
 
 
 # ---- Scoring
@@ -117,8 +148,7 @@ class Scorer:
 
     def __init__(self, grid: Grid, channels: list[Channel], names: list[str], leads: int, device: torch.device) -> None:
         self.grid, self.channels, self.names = grid, channels, names
-        headline = [i for key in HEADLINE for i, channel in enumerate(channels) if channel[:2] == key]
-        self.shown = list(range(len(channels))) if len(channels) <= FEW else headline or list(range(FEW))
+        self.shown = shown(channels)
         masks = {name: mask for name, box in REGIONS.items() if (mask := inside(grid, box)).any()}
         self.regions = list(masks)
         weights = np.stack([(mask * grid.area()).ravel() for mask in masks.values()], 1)
@@ -128,7 +158,7 @@ class Scorer:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(leads, *shape, dtype=torch.float64, device=device)
 
-        self.sums = zeros(len(names), 6, len(channels), len(masks))
+        self.sums = zeros(len(names), 8, len(channels), len(masks))
         self.truth_sums = zeros(2, len(channels), len(masks))
         self.maps = zeros(len(names) + 1, len(self.shown), *grid.shape)  # the truth's come last
         self.spectra = zeros(len(names) + 1, len(self.shown), len(grid.lon) // 2 + 1)
@@ -140,16 +170,21 @@ class Scorer:
         return torch.stack([x.flatten(2) @ self.weights for x in maps])
 
     def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, climate: Tensor) -> None:
+        """Forecasts are (B, members, C, H, W); `truth` and `climate` are (B, C, H, W)."""
         truth = truth.double()
         observed = truth - climate
         self.truth_sums[lead] += self.means(truth, truth**2).sum(1)
         observed_square, by_start = self.means(observed**2), []
-        for i, forecast in enumerate(forecasts):
-            finite = forecast.isfinite()
+        for i, members in enumerate(forecasts):
+            finite = members.isfinite()
             self.broken[lead, i] += (~finite).flatten(1).any(1).sum()
-            forecast = forecast.where(finite, torch.nan).double()
+            members = members.where(finite, torch.nan).double()
+            forecast, count = members.mean(1), members.size(1)
+            # A calibrated ensemble's mean has a squared error of (1 + 1 / M) times the members' variance.
+            variance = members.var(1) * (1 + 1 / count) if count > 1 else torch.full_like(truth, torch.nan)
+            crps = fair_crps(members - truth[:, None]) if count > 1 else variance
             error, predicted = forecast - truth, forecast - climate
-            means = self.means(error**2, error.abs(), error, predicted * observed, predicted**2)
+            means = self.means(error**2, error.abs(), error, crps, variance, predicted * observed, predicted**2)
             self.sums[lead, i] += torch.cat([means, observed_square]).sum(1)
             by_start.append(means[0, :, :, 0][:, self.shown].sqrt())
             self.add_maps(lead, i, forecast[:, self.shown])
@@ -166,7 +201,7 @@ class Scorer:
         sums, truth, maps, spectra = (
             x.cpu().numpy() / len(starts) for x in (self.sums, self.truth_sums, self.maps, self.spectra)
         )
-        square, absolute, bias, product, predicted, observed = np.moveaxis(sums, 2, 0)
+        square, absolute, bias, crps, variance, product, predicted, observed = np.moveaxis(sums, 2, 0)
         norm = np.sqrt(predicted * observed)
         score, place = ("lead_hours", "model", "channel", "region"), ("shown", "latitude", "longitude")
         labels = np.array([label(channel) for channel in self.channels])
@@ -184,6 +219,10 @@ class Scorer:
             spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
             truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )
+        if not np.isnan(crps).all():
+            variables |= dict(
+                crps=(score, crps), spread_skill=(score, np.sqrt(variance / np.where(square > 0, square, np.nan)))
+            )
         coords = dict(
             model=self.names,
             channel=labels,
@@ -228,7 +267,7 @@ def score(
     starts: np.ndarray,
     leads: int,
     device: torch.device,
-    batch_size: int = 4,
+    args: argparse.Namespace,
 ) -> xr.Dataset:
     """Score the models and the baselines on the channels that they all have."""
     channels = [c for c in store.channels if all(c in model.channels for model in models.values())]
@@ -237,20 +276,23 @@ def score(
     columns = store.columns(channels)
     scorer = Scorer(store.grid, channels, [*models, *BASELINES], leads, device)
 
-    def rollout(model: Forecaster, past: Tensor, time: Tensor) -> Iterator[Tensor]:
+    def rollout(model: Forecaster, past: Tensor, times: np.ndarray) -> Iterator[Tensor]:
         own = [model.channels.index(channel) for channel in channels]
-        return (frame[:, own] for frame in model.rollout(past[:, :, store.columns(model.channels)], time, leads))
+        members = args.members if model.design.noise else 1
+        frames = model.ensemble(past[:, :, store.columns(model.channels)], times, leads, members, args.seed)
+        return (frame[:, :, own] for frame in frames)
 
-    groups = [starts[i : i + batch_size] for i in range(0, len(starts), batch_size)]
+    size = args.batch_size or max(1, 4 // args.members)
+    groups = [starts[i : i + size] for i in range(0, len(starts), size)]
     offsets = [np.arange(1 - Otter.history, 1), *np.arange(1, leads + 1)]
     batches = store.batches((np.add.outer(rows, offset) for rows in groups for offset in offsets), device)
     for rows in tqdm(groups, "score", unit="batch", disable=None):
-        past, times = next(batches)
-        rollouts = [rollout(model, past, times[:, -1]) for model in models.values()]
-        persistence = past[:, -1, columns]
+        past, _ = next(batches)
+        rollouts = [rollout(model, past, store.times[rows]) for model in models.values()]
+        persistence = past[:, -1:, columns]
         for lead, (truth, _) in enumerate(itertools.islice(batches, leads)):
             climate = climatology.at(store.times[rows + lead + 1]).to(device)[:, columns]
-            scorer.add(lead, [*map(next, rollouts), persistence, climate], truth[:, columns], climate)
+            scorer.add(lead, [*map(next, rollouts), persistence, climate[:, None]], truth[:, columns], climate)
     return scorer.dataset(store.times[starts])
 
 
@@ -303,10 +345,10 @@ def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any
     if "lead_time" not in file.coords or "global" not in np.ravel(file.get("region", "global")):
         raise UserError(f"{path} is neither scores.nc nor WeatherBench results with lead_time and a global region")
     file = file.sel(region="global") if "region" in file.dims else file
-    unit = dict(days="D", hours="h", minutes="m", seconds="s", nanoseconds="ns").get(file.lead_time.attrs.get("units", "hours"))
-    if unit is None:
-        raise UserError(f"{path} gives lead_time in {file.lead_time.units}; use hours")
-    file = file.assign_coords(lead_time=file.lead_time * (np.timedelta64(1, unit) / np.timedelta64(1, "h")))
+    in_hours = dict(days=24, hours=1, minutes=1 / 60, seconds=1 / 3600, nanoseconds=1 / 3.6e12)
+    if (units := file.lead_time.attrs.get("units", "hours")) not in in_hours:
+        raise UserError(f"{path} gives lead_time in {units}; use hours")
+    file = file.assign_coords(lead_time=file.lead_time * in_hours[units])
     for name in map(str, file.data_vars):
         if name.startswith("rmse."):
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
@@ -358,7 +400,10 @@ def check_comparable(reference: Reference, grid: Grid, starts: Period) -> None:
         raise UserError(f"the reference is on a {reference.grid} grid and the store on {grid}; use one on {grid}")
     if reference.period and years(reference.period) != years(starts):
         raise UserError(f"the reference covers {years(reference.period)}, not {years(starts)}; match it with --test")
-    if reference.period and abs(reference.period.first - starts.first) + abs(reference.period.last - starts.last) >= STEP * 2:
+    if (
+        reference.period
+        and abs(reference.period.first - starts.first) + abs(reference.period.last - starts.last) >= STEP * 2
+    ):
         print(f"note: the reference's starts span {reference.period}, and these span {starts}")
 
 
@@ -408,44 +453,52 @@ def write(scores: xr.Dataset, out: Path) -> None:
             writer.writerow(row | dict(level=row["level"] and f"{row['level']:g}"))
 
 
-def report(scores: xr.Dataset, metric: str = "rmse") -> str:
-    """The printed table: a global score for the shown channels at a few leads, then the skill."""
-    every = scores.lead_hours.values.tolist()
-    leads = sorted({lead for lead in (6, 24, 72, 120, 240, every[-1]) if lead in every})
-    names = scores.model.values.tolist()
+def table(title: str, columns: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]], names: Iterable[str]) -> str:
     width = max(map(len, names)) + 4
+    lines = (f"{head:{width}}" + "".join(f"{cell:>12}" for cell in cells) for head, cells in [("", columns), *rows])
+    return "\n".join(["", title, *(line.rstrip() for line in lines)])
 
-    def line(title: str, values: Any, form: str) -> str:
-        return f"{title:{width}}" + "".join(format(value, form).rjust(12) for value in values)
 
-    lines = [f"\nglobal {metric.upper()}" + f" ({SYNTHETIC})" * scores.synthetic, line("", [f"{n} h" for n in leads], "")]
+def score_table(scores: xr.Dataset, metric: str) -> str:
+    """A global score for the shown channels at a few leads."""
+    every = scores.lead_hours.values.tolist()
+    leads = sorted({lead for lead in (*PRINTED_LEADS, every[-1]) if lead in every})
+    names = [n for n in scores.model.values if metric == "rmse" or scores[metric].sel(model=n).notnull().any()]
+    rows: list[tuple[str, Iterable[str]]] = []
     for channel in scores.shown.values:
         own = scores.sel(channel=channel, region="global", lead_hours=leads)
-        mean, std = own.truth_mean.values[0], own.truth_std.values[0]
-        lines.append(f"{channel} ({own.units.item()}; truth has mean {mean:.6g} and standard deviation {std:.5g})")
-        lines += [line(f"  {name}", own[metric].sel(model=name).values, ".5g") for name in names]
+        truth = f"mean {own.truth_mean.values[0]:.6g}, standard deviation {own.truth_std.values[0]:.5g}"
+        rows.append((f"{channel} in {own['units'].item()} (truth: {truth})", []))
+        rows += [(f"  {name}", [f"{x:.5g}" for x in own[metric].sel(model=name).values]) for name in names]
+    title = f"global {metric.upper()}" + f" ({SYNTHETIC})" * scores.synthetic
+    return table(title, [f"{lead} h" for lead in leads], rows, scores.model.values)
 
+
+def skill_table(scores: xr.Dataset) -> str:
+    """The skill at a few leads, and its means over the Otter paper's two ranges where the reference spans them."""
+    known = scores.reference_rmse.dropna("lead_hours", how="all").lead_hours.values.tolist()
+    columns = {f"{lead} h": [lead] for lead in known if lead in PRINTED_LEADS or len(known) <= 6}
+    title = f"skill against {scores.reference}, averaged over {scores.skill_channels}"
+    for first, last in (6, 24), (24, 72):
+        if first in known and last in known:
+            columns[f"{first}-{last} h"] = within = [lead for lead in known if first <= lead <= last]
+            title += f"\n{first}-{last} h is the mean over {', '.join(map(str, within))} h"
+    rows = [
+        (f"  {name}", [f"{skill.sel(lead_hours=within).values.mean():+.2%}" for within in columns.values()])
+        for name, skill in zip(scores.model.values, scores.skill, strict=True)
+    ]
+    return table(title, columns, rows, scores.model.values)
+
+
+def report(scores: xr.Dataset, metric: str | None) -> None:
+    for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
+        print(score_table(scores, name))
     if "skill" in scores:
-        known = scores.reference_rmse.dropna("lead_hours", how="all").lead_hours.values.tolist()
-        columns = {f"{lead} h": [lead] for lead in known if lead in leads or len(known) <= 6}
-        notes = []
-        for first, last in (6, 24), (24, 72):
-            if first in known and last in known:
-                columns[f"{first}-{last} h"] = within = [lead for lead in known if first <= lead <= last]
-                notes.append(f"{first}-{last} h is the mean over {', '.join(map(str, within))} h")
-        lines += [f"\nskill against {scores.reference}, averaged over {scores.skill_channels}", line("", columns, "")]
-        for name in names:
-            skill = [scores.skill.sel(model=name, lead_hours=within).values.mean() for within in columns.values()]
-            lines.append(line(f"  {name}", skill, "+.2%"))
-        lines += notes
-
-    for name in names:
-        if (broken := scores.non_finite_starts.sel(model=name).values).any():
-            lines.append(
-                f"\nNOT FINITE: {broken.max()} of {scores.starts} forecasts by {name}, the first at "
-                f"{every[np.argmax(broken > 0)]} h. The scores that they touch are nan."
-            )
-    return "\n".join(lines)
+        print(skill_table(scores))
+    for name, broken in zip(scores.model.values, scores.non_finite_starts.values, strict=True):
+        if broken.any():
+            first = scores.lead_hours.values[np.argmax(broken > 0)]
+            print(f"\nNOT FINITE: {broken.max()} of {scores.starts} forecasts by {name}, the first at {first} h")
 
 
 # ---- The command
@@ -455,7 +508,9 @@ def load_models(paths: Sequence[str]) -> dict[str, Forecaster]:
     """Models by their folder's name; by their whole path where names would clash."""
     files = [Path(path).resolve() for path in paths]
     names = [(file if file.is_dir() else file.parent).name for file in files]
-    names = [name if [*names, *BASELINES].count(name) == 1 else str(file) for name, file in zip(names, files, strict=True)]
+    names = [
+        name if [*names, *BASELINES].count(name) == 1 else str(file) for name, file in zip(names, files, strict=True)
+    ]
     return {name: load(path) for name, path in zip(names, paths, strict=True)}
 
 
@@ -469,15 +524,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--lead-hours", type=lead_hours, metavar="H", help="the longest lead (240, or less to keep half the starts)")
     add("--reference", type=Path, metavar="FILE", help="WeatherBench 2 results, a CSV of RMSEs, or a run's scores")
     add("--reference-model", metavar="NAME", help="which model in FILE (HRES on its own analysis, or the only run)")
-    add("--metric", choices=METRICS, default="rmse", help="the score to print; the files hold all (%(default)s)")
+    add("--metric", choices=METRICS[:4], help="the score to print (rmse, and an ensemble's own); the files hold all")
     add("--allow-seen", action="store_true", help="score dates that a model was trained on")
-    add("--batch-size", type=number(int, 1), default=4, help="starts to roll out at once (%(default)s)")
+    add("--batch-size", type=number(int, 1), help="starts to roll out at once (4, or 1 for an ensemble)")
+    member_flags(parser)
     add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
     add("--out", type=Path, metavar="DIR", help="for scores.nc and scores.csv (RUN/scores for one model, else scores)")
     args = parser.parse_args(argv)
 
     paths = [path for path in args.checkpoints or [newest_run()] if path not in BASELINES]
     models, device = load_models(paths), pick_device(args.device)
+    args.members = ensemble_size(models.values(), args.members)
     info = next(iter(models.values())).info if models else {}
     store = Store(args.data or info.get("store", DEFAULT_STORE))
     periods = info.get("periods") or {k: v and str(v) for k, v in split(store, args.train, validate=False).items()}
@@ -492,7 +549,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         store.columns(model.channels)
         seen = [period for period in model.info["trained_on"] if Period.parse(period).holds(store.times[truth]).any()]
         if seen and not args.allow_seen:
-            raise UserError(f"{name} was trained on {seen[0]}, which these forecasts reach; change --test, or add --allow-seen")
+            raise UserError(
+                f"{name} was trained on {seen[0]}, which these forecasts reach; change --test, or add --allow-seen"
+            )
         model.place(device)
 
     if args.reference:  # read now, so that a fault in it shows before the long work
@@ -505,9 +564,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not len(rows):
         raise UserError(f"{store.path} has nothing of {past} outside the test period for a climatology; give --train")
 
-    scores = score(models, store, Climatology(store, rows), starts, leads, device, args.batch_size)
+    scores = score(models, store, Climatology(store, rows), starts, leads, device, args)
     scores.attrs.update(grid=str(store.grid), test_period=str(test), climatology_period=str(store.part(past)))
-    scores.attrs.update(starts=len(starts), synthetic=int(store.synthetic), store=store.path.resolve().name)
+    scores.attrs.update(
+        starts=len(starts), members=args.members, synthetic=int(store.synthetic), store=store.path.resolve().name
+    )
     seconds = [model.info["earlier_seconds"] + model.info["seconds"] for model in models.values()]
     scores["training_hours"] = "model", np.array([*seconds, np.nan, np.nan]) / 3600
     for channel, field in zip(store.statics, store.static, strict=True):
@@ -518,7 +579,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     run = Path(paths[0]) if len(paths) == 1 else Path()
     out = args.out or (run if run.is_dir() else run.parent) / "scores"
-    print(report(scores, args.metric))
+    report(scores, args.metric)
     write(scores, out)
     print(f"\nwrote scores.nc and scores.csv to {out}")
 

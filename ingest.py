@@ -7,12 +7,11 @@ packs those into a store, and forecast.py feeds them to a model.
 """
 
 import math
-import mmap
-import os
 import re
 import shutil
 import tempfile
 import time
+import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -26,8 +25,29 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from data import STEP, VARIABLES, Channel, Grid, Period, Store, UserError, append, begun, create_store, dates, hours
-from data import index_dtype, is_named, list_times, locked, needs_extra, prefetch
+from data import (
+    STEP,
+    VARIABLES,
+    Channel,
+    Grid,
+    Period,
+    Store,
+    UserError,
+    append,
+    begun,
+    create_store,
+    dates,
+    hours,
+    index_dtype,
+    is_named,
+    list_times,
+    locked,
+    needs_extra,
+    physical_memory,
+    prefetch,
+    size_text,
+    spread,
+)
 
 BUCKET = "https://storage.googleapis.com/weatherbench2/datasets/era5"
 WEATHERBENCH = {
@@ -57,9 +77,13 @@ ALIASES = {
     "total_precipitation": "total_precipitation_6hr",
 }  # fmt: skip
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
-UNITS = {  # for each SI unit: spellings (see `spelling`) to the scale and shift that convert them
+# For each SI unit: other units, in lower case without spaces or carets, and the scale and shift from them.
+UNITS: dict[str, dict[str, tuple[float, float]]] = {
     "m2 s-2": {"m2s-2 m2/s2 jkg-1 j/kg": (1, 0), "m gpm metres meters": (GRAVITY, 0), "dam": (10 * GRAVITY, 0)},
-    "K": {"k kelvin degk degreesk": (1, 0), "c degc °c celsius degreec degreesc degreecelsius degreescelsius": (1, 273.15)},
+    "K": {
+        "k kelvin degk degreesk": (1, 0),
+        "c degc °c celsius degreec degreesc degreecelsius degreescelsius": (1, 273.15),
+    },
     "Pa": {"pa pascal pascals": (1, 0), "hpa mb mbar millibar millibars": (100, 0), "kpa": (1000, 0)},
     "kg kg-1": {"kgkg-1 kg/kg 1": (1, 0), "gkg-1 g/kg": (1e-3, 0)},
     "m s-1": {"ms-1 m/s": (1, 0), "kt knot knots": (1852 / 3600, 0)},
@@ -163,7 +187,9 @@ def canonical(dataset: xr.Dataset, source: str) -> list[Field]:
                 grid=grid,
                 levels=pressures(coords["level"], source) if on_levels else [None],
                 times=None if timeless or kind == "static" else times,
-                preliminary=np.resize(era5t[version] if versions in dims else era5t & (not versions), np.size(times)),
+                preliminary=np.resize(
+                    era5t[version] if versions in dims else era5t & (not versions), 1 if times is None else len(times)
+                ),
                 hourly=accumulated and not str(key).lower().endswith("_6hr"),
                 encoding=variable.encoding,
                 units=units,
@@ -259,10 +285,14 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
         except Exception as error:  # each format's library has errors of its own
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             if "://" not in source:
-                raise UserError(f"cannot read {source}: it is truncated, damaged or not weather data ({cause})") from error
+                raise UserError(
+                    f"cannot read {source}: it is truncated, damaged or not weather data ({cause})"
+                ) from error
             final = isinstance(error, FileNotFoundError | ValueError) or getattr(error, "status", 0) in (401, 403)
             if final or (pause := next(pauses, None)) is None:
-                raise UserError(f"cannot read {source} ({cause}); the same command continues where this stopped") from error
+                raise UserError(
+                    f"cannot read {source} ({cause}); the same command continues where this stopped"
+                ) from error
             tqdm.write(f"download failed ({cause}); trying again in {pause} s")
             time.sleep(pause)
 
@@ -319,7 +349,9 @@ def open_file(path: Path, source: str, scratch: Path) -> list[Field]:
     if magic == b"GRIB":
         with needs_extra("grib"):
             import cfgrib
-        datasets = cfgrib.open_datasets(str(path), dict(indexpath="", errors="raise"), cache=False, decode_timedelta=False)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # cfgrib's own use of xarray
+            options = dict(indexpath="", errors="raise")
+            datasets = cfgrib.open_datasets(str(path), options, cache=False, decode_timedelta=False)
         return [field for dataset in datasets for field in canonical(dataset, source)]
     if magic.startswith(b"CDF"):
         check_whole(path, source)
@@ -331,14 +363,13 @@ def check_whole(path: Path, source: str) -> None:
     """The netCDF library reads zeros past the end of a classic file, but refuses to past the end of memory."""
     import netCDF4
 
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory:
-        with netCDF4.Dataset("whole", memory=memory) as dataset:  # type: ignore[arg-type]
-            try:
-                for variable in dataset.variables.values():
-                    if variable.size:
-                        variable[(-1,) * variable.ndim]
-            except (OSError, RuntimeError):
-                raise UserError(f"{source} is truncated; download it again") from None
+    with netCDF4.Dataset("whole", memory=np.memmap(path, mode="r").data) as dataset:
+        try:
+            for variable in dataset.variables.values():
+                if variable.size:
+                    variable[(-1,) * variable.ndim]
+        except (OSError, RuntimeError):
+            raise UserError(f"{source} is truncated; download it again") from None
 
 
 @contextmanager
@@ -393,7 +424,9 @@ class Reader:
         for field in self.uses:
             field.to_si()
             if other := set(field.array.dims) - set(AXES):
-                raise UserError(f"{field.source}: {field.name} has an unknown axis, {other.pop()}; leave it out with --vars")
+                raise UserError(
+                    f"{field.source}: {field.name} has an unknown axis, {other.pop()}; leave it out with --vars"
+                )
             if field.name in VARIABLES and (VARIABLES[field.name].kind == "upper") == (field.levels == [None]):
                 cause = "has no pressure level; add a level coordinate" if field.levels == [None] else "has levels"
                 raise UserError(f"{field.source}: {field.name} {cause}")
@@ -404,7 +437,9 @@ class Reader:
         for field, uses in self.uses.items():
             step = 2 * abs(field.encoding.get("scale_factor", 0)) * field.to_si()[0]
             np.maximum.at(self.packing, list(uses.values()), step)
-        spans = [(f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None]
+        spans = [
+            (f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None
+        ]
         self.spans = np.array(spans).reshape(-1, 2)
 
     def maps(self, field: Field, steps: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -529,7 +564,9 @@ def select(
         if levels and not upper:
             missing.append("any variable on pressure levels")
         if missing:
-            raise UserError(f"the files lack {', '.join(missing)}. They hold {', '.join(sorted({c.name for c in held}))}")
+            raise UserError(
+                f"the files lack {', '.join(missing)}. They hold {', '.join(sorted({c.name for c in held}))}"
+            )
         kept = [channel for channel in kept if not levels or channel.level in (None, *levels)]
 
     for name in {channel.name for channel in kept}:
@@ -567,13 +604,12 @@ def listed(channels: Sequence[Channel]) -> str:
 def check_room(out: Path, channels: int, grid: Grid, frames: int) -> int:
     """The bytes that these frames will take, if the disk and the memory have room."""
     values = channels * math.prod(grid.shape)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if 24 * values > memory:  # a few float32 copies are alive at once
-        raise UserError(f"one {grid} frame needs {24 * values / 1e9:,.1f} GB of memory; choose a coarser --grid")
+    if 24 * values > physical_memory():  # a few float32 copies are alive at once
+        raise UserError(f"one {grid} frame needs {size_text(24 * values)} of memory; choose a coarser --grid")
     size, free = frames * (2 * values + index_dtype(channels).itemsize), shutil.disk_usage(out).free
     if size > free:
         raise UserError(
-            f"{out} needs {size / 1e9:,.1f} GB and has {free / 1e9:,.1f} GB free; "
+            f"{out} needs {size_text(size)} and has {size_text(free)} free; "
             "choose a shorter --period, a coarser --grid or another --out"
         )
     return size
@@ -585,30 +621,36 @@ def still_to_write(store: Store, reader: Reader, static: dict[Channel, np.ndarra
     if not store.grid.matches(reader.grid):
         raise UserError(f"{store.path} is on {store.grid.describe()}, not {reader.grid.describe()}; {advice}")
     for channel, values in static.items():
-        if channel not in store.statics or disagree(store.static[store.statics.index(channel)], values, np.ptp(values) / 1e3):
+        if channel not in store.statics or disagree(
+            store.static[store.statics.index(channel)], values, np.ptp(values) / 1e3
+        ):
             raise UserError(f"{store.path} does not have this {channel}; leave it out with --vars or, {advice}")
     stored = np.intersect1d(times, store.times)
     probes = {int(own[-1]) for field in reader.uses if len(own := np.intersect1d(np.asarray(field.times), stored))}
     unstored = np.setdiff1d(times[times < store.times[-1]], stored)
-    later = f"add only later dates, with --period {dates(store.times[-1] + STEP)}:{dates(max(times[-1], store.times[-1] + STEP))}"
+    later = f"add only later dates with a --period from {dates(store.times[-1] + STEP)}"
     for block in reader.blocks(np.union1d(np.array(sorted(probes), int), unstored)):
         for when, frame, found in zip(block, *reader.read(block), strict=True):
             if when in unstored:
                 if found.all():
-                    raise UserError(f"{store.path} cannot take {dates(when)}, which is before its end; {later} or, {advice}")
+                    raise UserError(
+                        f"{store.path} cannot take {dates(when)}, which is before its end; {later} or, {advice}"
+                    )
                 continue
             old = store.read(np.searchsorted(store.times, [when]))[0].numpy()
             for column in np.flatnonzero(found):
                 if disagree(old[column], frame[column], reader.packing[column]):
-                    raise UserError(f"{store.path} has another {store.channels[column]} at {dates(when)}; {later} or, {advice}")
+                    raise UserError(
+                        f"{store.path} has another {store.channels[column]} at {dates(when)}; {later} or, {advice}"
+                    )
     print(f"{store.path} has {len(store.times):,} frames, up to {dates(store.times[-1])}; they stay as they are")
     return times[times > store.times[-1]]
 
 
 def always_nan(reader: Reader, times: np.ndarray, found: np.ndarray) -> list[Channel]:
-    """Of the channels not yet `found`, those that also have NaN in frames from all over the period."""
-    suspects = [channel for channel, seen in zip(reader.channels, found, strict=True) if not seen]
-    for when in np.unique(times[np.linspace(0, len(times) - 1, PROBES).astype(int)]):
+    """Of the channels not `found` in a first block, those that also have NaN in frames from all over the period."""
+    suspects = [channel for channel, seen in zip(reader.channels, found.T, strict=True) if not seen.any()]
+    for when in spread(times, PROBES):
         if suspects:
             _, (found,) = Reader(list(reader.uses), suspects, reader.grid).read(np.array([when]))
             suspects = [channel for channel, seen in zip(suspects, found, strict=True) if not seen]
@@ -649,16 +691,16 @@ def write_store(
     if store:
         times = still_to_write(store, reader, static, times)
     size = check_room(out, len(channels), reader.grid, len(times))
-    print(f"{len(times):,} frames of {len(channels)} channels to write: {size / 1e9:,.2f} GB on disk", flush=True)
+    print(f"{len(times):,} frames of {len(channels)} channels to write: {size_text(size)} on disk", flush=True)
     if "://" in fields[0].source:
         download = 4 * len(times) * len(channels) * math.prod(fields[0].grid.shape)
-        print(f"the download is about {download / 1e9:,.2f} GB before compression", flush=True)
+        print(f"the download is about {size_text(download)} before compression", flush=True)
 
     blocks = reader.blocks(times)
     read_already = {}
     if not store:
         read_already[0] = reader.read(blocks[0])
-        if hopeless := always_nan(reader, times, read_already[0][1].any(0)):
+        if hopeless := always_nan(reader, times, read_already[0][1]):
             leave_out(hopeless, bool(names), "it has NaN in every frame tried, from all over the period")
             if len(hopeless) == len(channels):
                 raise UserError("every variable has NaN in every frame; the model needs fields that cover the globe")

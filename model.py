@@ -7,9 +7,10 @@ backbone runs in bfloat16, where a normalised geopotential would lose most of it
 Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
 """
 
+import itertools
 import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -21,10 +22,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from data import STEP, Channel, Grid, UserError, atomic, hours
+from data import STEP, Channel, Grid, Parser, UserError, atomic, hours, number
 
 CHECKPOINT_FORMAT = 1
 RUNS = Path("runs")
+YEAR = 365.2422 * 24
 Shape = tuple[int, int]
 
 
@@ -44,6 +46,11 @@ class Design:
     mask_poles: bool = False
     dropout: float = 0.1
     drop_path: float = 0.1
+    clock: str = "fourier"
+    scaled_head: bool = False
+    tendencies: bool = False
+    qk_norm: bool = False
+    noise: int = 0  # the length of an ensemble model's noise vector
 
 
 def table(values: np.ndarray) -> nn.Buffer:
@@ -113,6 +120,23 @@ class Dropout(nn.Dropout):
         return input * kept.div_(1 - self.p)
 
 
+class Norm(nn.LayerNorm):
+    """A layer norm. In an ensemble model, each member's noise vector moves its gain and bias."""
+
+    def __init__(self, design: Design) -> None:
+        super().__init__(design.dim)
+        self.modulation = nn.Linear(design.noise, 2 * design.dim, bias=False) if design.noise else None
+        if self.modulation:  # not zero, where the members would agree and have no gradient to part them
+            nn.init.normal_(self.modulation.weight, std=1e-3)
+
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        x = super().forward(x.float())
+        if self.modulation is None:
+            return x
+        gain, bias = self.modulation(noise).float()[:, None, None].chunk(2, -1)
+        return torch.addcmul(bias, x, 1 + gain)
+
+
 class Block(nn.Module):
     """Layers with batch-wise drop path: a dropped layer is not computed at all."""
 
@@ -120,13 +144,15 @@ class Block(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(layers)
         self.drop_path = drop_path
+        self.recompute = False  # keep only each layer's input, and run it again in the backward pass
         self.gains = table(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
         x = x.float()  # the residual stream stays in float32
         for layer in self.layers:
             if not self.training or torch.rand((), device="cpu") >= self.drop_path:
-                x = layer(x, self.gains[int(self.training)])
+                inputs = x, self.gains[int(self.training)], noise
+                x = checkpoint(layer, *inputs, use_reentrant=False) if self.recompute else layer(*inputs)
         return x
 
 
@@ -186,13 +212,18 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.windows = design.heads, windows
         self.qkv = nn.Linear(design.dim, 3 * design.dim, bias=False)
+        self.norm = (
+            nn.RMSNorm(design.dim // design.heads, 1e-6, elementwise_affine=False) if design.qk_norm else nn.Identity()
+        )
         self.rope = Rope(windows.places, design.dim // design.heads) if design.rope else nn.Identity()
         self.out = nn.Linear(design.dim, design.dim)
         self.dropout = Dropout(design.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k, v = (t.transpose(1, 2) for t in (self.rope(q), self.rope(k), v))  # (B x windows, heads, N, head_dim)
+        q, k, v = (
+            t.transpose(1, 2) for t in (self.rope(self.norm(q)), self.rope(self.norm(k)), v)
+        )  # (B x windows, heads, N, head_dim)
         y = F.scaled_dot_product_attention(q, k, v, self.windows.mask(len(x)))
         return self.dropout(self.out(self.windows.join(y.transpose(1, 2).flatten(2))))
 
@@ -217,19 +248,19 @@ class FeedForward(nn.Module):
 class OtterLayer(nn.Module):
     def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(design.dim), nn.LayerNorm(design.dim)
+        self.norm1, self.norm2 = Norm(design), Norm(design)
         self.attention = Attention(design, Windows(shape, design.window, shifted, design.mask_poles))
         self.ffn = FeedForward(design)
 
-    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
-        x = torch.addcmul(x, self.attention(self.norm1(x)), gain)
-        return torch.addcmul(x, self.ffn(self.norm2(x)), gain)
+    def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
+        x = torch.addcmul(x, self.attention(self.norm1(x, noise)), gain)
+        return torch.addcmul(x, self.ffn(self.norm2(x, noise)), gain)
 
 
 class Otter(nn.Module):
     """A Swin U-Net of constant width. Five stages run at full, half, quarter, half and full size."""
 
-    history, time_features = 4, 32
+    history = 4
 
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -254,8 +285,8 @@ class Otter(nn.Module):
         self.fuse = nn.ModuleList(nn.Conv2d(2 * dim, dim, 1) for _ in range(2))
         self.head = nn.ConvTranspose2d(dim, outputs, (rows, cols), patch)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.embed(x).permute(0, 2, 3, 1).contiguous() + self.position(self.places)
+    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
+        x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.places)
         blocks, skips = iter(self.blocks), []
         for stage, depth in enumerate(self.design.depths):
             if stage in (1, 2):
@@ -268,7 +299,7 @@ class Otter(nn.Module):
                 x = on_tokens(self.up[stage - 3], x)[:, : skip.size(1), : skip.size(2)]
                 x = on_tokens(self.fuse[stage - 3], torch.cat([x, skip], -1))
             for _ in range(depth):
-                x = next(blocks)(x)
+                x = next(blocks)(x, noise)
         return self.head(x.permute(0, 3, 1, 2))
 
 
@@ -305,15 +336,15 @@ class CosineAttention(nn.Module):
 class SwinV2Layer(nn.Module):
     def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(design.dim), nn.LayerNorm(design.dim)
+        self.norm1, self.norm2 = Norm(design), Norm(design)
         self.attention = CosineAttention(design, Windows(shape, design.window, shifted, design.mask_poles))
         self.ffn = FeedForward(design)
         for norm in (self.norm1, self.norm2):
             nn.init.zeros_(norm.weight)  # a new layer is the identity, or 96 unit-sized branches bury the input
 
-    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
-        x = torch.addcmul(x, self.norm1(self.attention(x).float()), gain)
-        return torch.addcmul(x, self.norm2(self.ffn(x).float()), gain)
+    def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
+        x = torch.addcmul(x, self.norm1(self.attention(x), noise), gain)
+        return torch.addcmul(x, self.norm2(self.ffn(x), noise), gain)
 
 
 class Residual(nn.Module):
@@ -330,7 +361,7 @@ class Residual(nn.Module):
 class FuXi(nn.Module):
     """FuXi's U-Transformer: one stage of SwinV2 blocks between a down block and an up block."""
 
-    history, time_features = 2, 0
+    history = 2
 
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -350,16 +381,40 @@ class FuXi(nn.Module):
         self.up = nn.Sequential(nn.ConvTranspose2d(2 * dim, dim, 2, 2), Residual(dim))
         self.head = nn.ConvTranspose2d(dim, outputs, patch, patch)  # a linear map from a token to its patch
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
         tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))
         x = skip = on_tokens(self.down, tokens)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, noise)
         x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]
         return F.interpolate(self.head(x.permute(0, 3, 1, 2)).float(), maps.shape[2:], mode="bilinear")
 
 
 # ---- The forecaster
+
+
+class Clock(nn.Module):
+    """Tells the backbone the time, as `size` maps.
+
+    "fourier" is the Otter paper's: waves with 16 periods from 3 hours to a year, none of which is a
+    day. "solar" is the local solar time at 24 and 12 hours, the season, and the height of the sun.
+    """
+
+    def __init__(self, kind: str, grid: Grid) -> None:
+        super().__init__()
+        self.kind, self.size, self.shape = kind, dict(fourier=32, solar=7, none=0)[kind], grid.shape
+        self.lat, self.lon = table(np.deg2rad(grid.lat)[:, None]), table(np.deg2rad(grid.lon))
+
+    def forward(self, time: Tensor) -> Tensor:
+        if self.kind != "solar":
+            return fourier(time - int(hours("1979")), 3, 8760, self.size // 2)[..., None, None].expand(
+                -1, -1, *self.shape
+            )
+        day, year = (2 * math.pi * (time.double() / length % 1).float()[:, None, None] for length in (24, YEAR))
+        local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
+        daily = [self.lat.cos() * wave(k * local) for k in (1, 2) for wave in (torch.sin, torch.cos)]
+        sun = self.lat.sin() * tilt.sin() - self.lat.cos() * tilt.cos() * local.cos()  # cosine of the zenith angle
+        return torch.stack(torch.broadcast_tensors(*daily, year.sin(), year.cos(), sun.clamp(min=0)), 1)
 
 
 class Forecaster(nn.Module):
@@ -372,12 +427,17 @@ class Forecaster(nn.Module):
         backbone: type[Otter | FuXi] = FuXi if design.arch == "fuxi" else Otter
         self.grid, self.channels, self.statics, self.history = grid, list(channels), list(statics), backbone.history
         maps = len(channels) + len(statics)
-        self.backbone = backbone(design, grid, backbone.history * maps + backbone.time_features, len(channels))
+        self.clock = Clock(design.clock, grid)
+        self.backbone = backbone(design, grid, backbone.history * maps + self.clock.size, len(channels))
+        if design.scaled_head:  # a new model is persistence
+            for weight in self.backbone.head.parameters():
+                nn.init.zeros_(weight)
         self.design = self.backbone.design
         self.mean = nn.Buffer(torch.zeros(maps, 1, 1))  # of the channels, then of the static fields
         self.std = nn.Buffer(torch.ones(maps, 1, 1))
+        self.change = nn.Buffer(torch.ones(len(channels), 1, 1))  # the size of a 6-hour change
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
-        self.bfloat16 = False
+        self.autocast = False  # whether the backbone runs in bfloat16
         self.info: dict[str, Any] = {}
 
     @property
@@ -385,46 +445,78 @@ class Forecaster(nn.Module):
         """The predicted channels' standard deviations, as (C, 1, 1)."""
         return self.std[: len(self.channels)]
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
     def size(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
-    def forward(self, time: Tensor, *frames: Tensor) -> Tensor:
+    def forward(self, time: Tensor, noise: Tensor | None, *frames: Tensor) -> Tensor:
         """The next frame, from `history` frames of (B, C, H, W), of which the last is at `time` (B,)."""
         static = self.static.expand(len(time), -1, -1, -1)
         inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]
-        if count := self.backbone.time_features:
-            clock = fourier(time + STEP - int(hours("1979")), 3, 8760, count // 2)
-            inputs.append(clock[:, :, None, None].expand(-1, -1, *self.grid.shape))
-        with torch.autocast(time.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-            change = self.backbone(torch.cat(inputs, 1))
-        return frames[-1] + change.float() * self.scale
+        if self.design.tendencies:  # each older frame gives way to the change from it to the next
+            for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
+                maps[:, : len(self.channels)] = (newer - older) / self.change
+        stacked = torch.cat([*inputs, self.clock(time + STEP)], 1)
+        # Autocast's cache would hold a second copy of every weight, and each is used only once.
+        with torch.autocast(time.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
+            change = self.backbone(stacked, noise)
+        return frames[-1] + change.float() * (self.change if self.design.scaled_head else self.scale)
 
-    def rollout(self, past: Tensor, time: Tensor, steps: int) -> Iterator[Tensor]:
+    def rollout(self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()) -> Iterator[Tensor]:
         """Yield `steps` frames that follow `past` (B, T, C, H, W), whose last frame is at `time`.
 
         In training, each step of a longer rollout is recomputed in the backward pass, so that only one
-        step's activations are alive at a time.
+        step's activations are alive at a time. An ensemble model draws new noise at every step: from
+        `seeds`, one for each of the B members, or else from torch's global generator.
         """
         frames = list(past[:, -self.history :].unbind(1))
         recompute = steps > 1 and torch.is_grad_enabled()
+        generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(past)
         for step in range(steps):
-            inputs = time + STEP * step, *frames
+            noise = None
+            if size := self.design.noise:
+                noise = torch.stack([torch.randn(size, generator=g) for g in generators]).to(
+                    past.device, non_blocking=True
+                )
+            inputs = time + STEP * step, noise, *frames
             frames = [*frames[1:], checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)]
             yield frames[-1]
+
+    def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
+        """Like `rollout`, yielding (B, members, C, H, W). A member depends on the seed, its start and its number."""
+        keys = ([seed, int(start) % 2**32, member] for start in starts for member in range(members))
+        seeds = [int(np.random.SeedSequence(key).generate_state(1)[0]) for key in keys]
+        time = torch.tensor(starts.repeat(members), device=past.device)
+        for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
+            yield frame.unflatten(0, (-1, members))
 
     def place(self, device: torch.device, precision: str = "auto") -> "Forecaster":
         """Move to a device. Precision "auto" is bfloat16 where that is faster: with matrix units to fill."""
         worthwhile = has_bfloat16(device) and (device.type == "cuda" or self.design.dim >= 256)
-        self.bfloat16 = worthwhile if precision == "auto" else precision == "bfloat16"
+        self.autocast = worthwhile if precision == "auto" else precision == "bfloat16"
         return self.to(device)
 
-    def compile_layers(self) -> None:
+    def compile_layers(self, **options: Any) -> None:
         """Compile layer by layer: layers of one shape share the code, and drop path stays outside it."""
         torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
-        for block in self.modules():
-            if isinstance(block, Block):
-                for layer in block.layers:
-                    layer.compile(dynamic=False)
+        for block in self.blocks:
+            for layer in block.layers:
+                layer.compile(dynamic=False, **options)
+
+
+def member_flags(parser: Parser) -> None:
+    parser.add_argument("--members", type=number(int, 1), metavar="M", help="members of an ensemble model (8)")
+    parser.add_argument("--seed", type=number(int, 0), default=0, help="seeds the members' noise (%(default)s)")
+
+
+def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
+    noisy = any(model.design.noise for model in models)
+    if members and members > 1 and not noisy:
+        raise UserError("--members needs an ensemble model; make one with train.py --init-from RUN --ensemble 2")
+    return members or (8 if noisy else 1)
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -515,9 +607,9 @@ def adapt(parent: Forecaster, model: Forecaster) -> None:
         raise UserError("the store has none of the checkpoint's variables; train from scratch instead")
     frames = model.history
     inputs = [(t * len(new) + i, t * len(old) + j) for t in range(frames) for i, j in shared]
-    inputs += [(frames * len(new) + k, frames * len(old) + k) for k in range(model.backbone.time_features)]
+    inputs += [(frames * len(new) + k, frames * len(old) + k) for k in range(model.clock.size)]
     by_channel = {"backbone.embed.weight": (1, inputs), "backbone.head.weight": (1, outputs)}
-    by_channel |= {"backbone.head.bias": (0, outputs), "mean": (0, shared), "std": (0, shared)}
+    by_channel |= {"backbone.head.bias": (0, outputs), "change": (0, outputs), "mean": (0, shared), "std": (0, shared)}
 
     source, target = parent.state_dict(), model.state_dict()
     if source["backbone.embed.weight"].shape[2:] != target["backbone.embed.weight"].shape[2:]:
@@ -529,5 +621,5 @@ def adapt(parent: Forecaster, model: Forecaster) -> None:
             if name.startswith("backbone"):
                 tensor.zero_()
             tensor.index_copy_(axis, to, source[name].index_select(axis, of))
-        elif name != "static":
+        elif name != "static" and name in source:  # a deterministic parent has no noise weights
             tensor.copy_(source[name])

@@ -5,6 +5,7 @@ and decay. It differs in three ways:
 - a weight may be `split` matrices stacked by rows (q, k and v), each orthogonalised alone;
 - small matrices of one shape are orthogonalised as a batch;
 - the iteration's dtype is a choice, because bfloat16 is slow on hardware that has to emulate it.
+  In float32, oblong matrices iterate on their small Gram matrix, which about halves the work.
 """
 
 from collections import defaultdict
@@ -14,7 +15,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+STEPS, A, B, C = 5, 3.4445, -4.7750, 2.0315  # a step is X <- (A + B G + C G^2) X, where G = X X^T
 BATCH_ELEMENTS = 2**24  # bounds the scratch memory; larger matrices go one at a time
+
+
+def polynomial(gram: Tensor) -> Tensor:
+    return torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+
+
+def inverse_root(gram: Tensor) -> Tensor:
+    """All the steps' factors in one, found from the Gram matrix alone. It diverges in half precision."""
+    diagonal = A * torch.eye(gram.size(1), device=gram.device)
+    total = step = diagonal + polynomial(gram)
+    for _ in range(STEPS - 1):
+        gram = step @ gram @ step
+        step = diagonal + polynomial(gram)
+        total = step @ total
+    return total
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -22,10 +39,11 @@ def orthogonalise(x: Tensor) -> Tensor:
     tall = x.size(1) > x.size(2)
     x = x.mT if tall else x  # so that the Gram matrix is the smaller one
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    a, b, c = 3.4445, -4.7750, 2.0315
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    if x.dtype == torch.float32 and x.size(2) > 2 * x.size(1):
+        x = inverse_root(x @ x.mT) @ x
+    else:
+        for _ in range(STEPS):
+            x = torch.baddbmm(x, polynomial(x @ x.mT), x, beta=A)
     return x.mT if tall else x
 
 

@@ -9,6 +9,8 @@ Its variables are named synthetic_* and its dates begin in 2101, so that nothing
 pass for weather.
 """
 
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -100,18 +102,21 @@ class Planet:
                 self.state = self.state + dt / 6 * (a + 2 * b + 2 * c + d)
 
 
-def make(path: Path, frames: int = FRAMES, seed: int = 0) -> None:
-    planet, total = Planet(seed), SPIN_UP + frames
+def make(path: Path, seed: int = 0) -> None:
+    planet, total = Planet(seed), SPIN_UP + FRAMES
     maps = np.stack(list(tqdm(planet.frames(total), "toy planet", total, unit="frame", disable=None))[SPIN_UP:])
     with locked(path):
         create_store(path, planet.grid, CHANNELS, {Channel("synthetic_height", None, "m"): planet.height}, True)
-        append(path, [(hours("2101") + STEP * np.arange(frames), maps)])
+        append(path, [(hours("2101") + STEP * np.arange(FRAMES), maps)])
 
 
 def cached() -> str:
     """The path of the demo's store, which is made on first use."""
     if not CACHE.exists():
-        partial = CACHE.with_name(f".{CACHE.name}.partial")
+        partial = CACHE.with_name(f".{CACHE.name}.{os.getpid()}")
         make(partial)
-        partial.rename(CACHE)
+        try:
+            partial.rename(CACHE)
+        except OSError:  # another process made it meanwhile
+            shutil.rmtree(partial)
     return str(CACHE)

@@ -13,43 +13,66 @@ import argparse
 import csv
 import itertools
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import asdict, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import toy
-from data import DEFAULT_STORE, SYNTHETIC, Channel, Parser, Period, Store, UserError, atomic, command
-from data import is_named, locked, number, split
-from model import RUNS, Design, Forecaster, adapt, has_bfloat16, load, pick_device, read_checkpoint, save
+from data import (
+    DEFAULT_STORE,
+    LESS_MEMORY,
+    SYNTHETIC,
+    Channel,
+    Parser,
+    Period,
+    Store,
+    UserError,
+    atomic,
+    command,
+    is_named,
+    locked,
+    number,
+    physical_memory,
+    split,
+    spread,
+)
+from model import RUNS, Design, Forecaster, Windows, adapt, has_bfloat16, load, pick_device, read_checkpoint, save
 from muon import Muon
 
 Args = argparse.Namespace
-Objective = Callable[[Tensor, Tensor, int], Tensor]  # (fields, times, step) to a loss
+Objective = Callable[["Loss", Tensor, Tensor, int], Tensor]  # (loss, frames, times, step) to what is minimised
 
 PAPER = asdict(Design()) | dict(
     epochs=20, batch_size=4, accum=4, optimizer="muon", lr=2e-4, final_lr=0.01, weight_decay=0.1, clip=10.0,
-    loss="rmse", loss_weights=[], rollout=(1, 1), seed=0,
+    loss="rmse", loss_weights=[], rollout=(1, 1), ensemble=1, cooldown=0.0, seed=0,
 )  # fmt: skip
 FUXI = dict(
     dim=1536, depths=(48,), heads=8, patch=4, ffn="gelu", mask_poles=True, dropout=0.0, drop_path=0.2,
-    optimizer="adamw", lr=2.5e-4, loss="l1",
+    optimizer="adamw", lr=2.5e-4, loss="l1", clock="none",
 )  # fmt: skip
+TUNED = dict(clock="solar", scaled_head=True, dropout=0.0)
+ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
+LOW_MEMORY = dict(batch_size=1, accum=16)
 ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
 DEMO = dict(dim=48, heads=3, dropout=0.0, drop_path=0.0, steps=500, batch_size=4, accum=1, lr=1e-2)
 DEMO_FUXI = dict(depths=(12,), patch=2, lr=5e-3)
 DEMO_ROLLOUT = dict(steps=80, lr=1e-3)
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum"  # from a parent's pretraining
-FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "save_every", "val_every"
-LOG_COLUMNS = "step", "samples", "seconds", "lr", "horizon", "loss", "grad_norm", "val_loss", "val_persistence"
+FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
+LOG_HEADER = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence\n"
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
 SAVE_SECONDS = 25 * 60
 VALIDATION_SAMPLES = 64
 MOST_SKIPPED = 10  # non-finite steps in a row
@@ -78,6 +101,15 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
     return torch.tensor(weights, dtype=torch.float32)
 
 
+def fair_crps(errors: Tensor) -> Tensor:
+    """The CRPS from the members' errors (B, M, ...), unbiased at any M. For one member, the absolute error."""
+    members = errors.size(1)
+    score = errors.abs().mean(1)
+    for i in range(1, members):
+        score = score - (errors[:, :i] - errors[:, i : i + 1]).abs().sum(1) / (members * (members - 1))
+    return score
+
+
 class Loss(nn.Module):
     """Each channel's area-weighted error, in standard deviations; then a weighted sum over channels."""
 
@@ -86,21 +118,25 @@ class Loss(nn.Module):
         self.kind = kind
         self.scale = nn.Buffer(model.scale)
         self.area = nn.Buffer(torch.tensor(model.grid.area(), dtype=torch.float32))
-        self.weights = nn.Buffer(channel_weights(model.channels, overrides, uniform=model.design.arch == "fuxi"))
+        weights = channel_weights(model.channels, overrides, uniform=model.design.arch == "fuxi")
+        self.weights = nn.Buffer(weights if kind in ("rmse", "crps") else weights / weights.sum())  # FuXi's are means
         self.to(model.scale.device)
 
-    def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:  # both (B, C, H, W)
-        error = (forecast - truth) / self.scale
-        error = ((error.abs() if self.kind == "l1" else error.square()) * self.area).mean((2, 3))
+    def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:
+        """`truth` is (B, C, H, W). An ensemble's forecast has each sample's M members in a row: (B x M, C, H, W)."""
+        error = (forecast.unflatten(0, (len(truth), -1)) - truth[:, None]) / self.scale
+        error = fair_crps(error) if self.kind in ("l1", "crps") else error.square().mean(1)
+        error = (error * self.area).mean((2, 3))
         if self.kind == "rmse":
             error = (error + 1e-12).sqrt()  # the root's slope is infinite at 0
         return (error * self.weights).sum(1).mean()
 
 
-def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor) -> Tensor:
+def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor, members: int = 1) -> Tensor:
     """The mean loss over all of the (B, T, C, H, W) frames that follow the model's history."""
     past, future = frames[:, : model.history], frames[:, model.history :].unbind(1)
-    forecasts = model.rollout(past, times[:, model.history - 1], len(future))
+    past, time = (x.repeat_interleave(members, 0) for x in (past, times[:, model.history - 1]))
+    forecasts = model.rollout(past, time, len(future))
     return torch.stack([loss(*pair) for pair in zip(forecasts, future, strict=True)]).mean()
 
 
@@ -111,8 +147,9 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     warmup = min(500, steps // 10) if args.warmup is None else args.warmup
     if step < warmup:
         return args.lr * (step + 1) / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-    return args.lr * (args.final_lr + (1 - args.final_lr) * cosine)
+    progress = (step - warmup) / (steps - warmup)
+    left = min(1, (1 - progress) / args.cooldown) if args.cooldown else (1 + math.cos(math.pi * progress)) / 2
+    return args.lr * (args.final_lr + (1 - args.final_lr) * left)
 
 
 def horizon(args: Args, step: int, steps: int) -> int:
@@ -148,7 +185,7 @@ def make_optimisers(model: Forecaster, args: Args) -> list[torch.optim.Optimizer
     adamw = torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay, fused=device.type != "meta")
     if not matrices:
         return [adamw]
-    groups = [
+    groups: list[dict[str, Any]] = [
         dict(params=[weights[name] for name in matrices if "qkv" in name], split=3),
         dict(params=[weights[name] for name in matrices if "qkv" not in name]),
     ]
@@ -156,36 +193,79 @@ def make_optimisers(model: Forecaster, args: Args) -> list[torch.optim.Optimizer
     return [Muon(groups, args.lr, args.weight_decay, dtype=dtype), adamw]
 
 
-def accumulate(model: Forecaster, losses: Iterator[Tensor], args: Args) -> Tensor:
-    """Leave the clipped gradient of the mean loss on the weights. Returns that loss and the gradient's norm."""
-    model.zero_grad()
-    total = torch.zeros((), device=model.scale.device)
-    for loss in losses:
-        (loss / args.accum).backward()
-        total += loss.detach() / args.accum
-    return torch.stack([total, nn.utils.clip_grad_norm_(model.parameters(), args.clip)])
+class Trainer(nn.Module):
+    """A model on its device with its loss and optimisers: all that one step needs. bench.py times this."""
+
+    def __init__(self, model: Forecaster, args: Args, objective: Objective | None = None) -> None:
+        super().__init__()
+        self.model, self.args = prepare(model, args).train(), args
+        for block in model.blocks:
+            block.recompute = bool(args.low_memory)
+        self.loss = Loss(model, args.loss, args.loss_weights)
+        self.optimisers = make_optimisers(model, args)
+        self.objective = objective
+
+    def forward(self, frames: Tensor, times: Tensor, step: int) -> Tensor:
+        if self.objective:
+            return self.objective(self.loss, frames, times, step)
+        return rollout_loss(self.model, self.loss, frames, times, self.args.ensemble)
+
+    @cached_property
+    def parallel(self) -> DistributedDataParallel:
+        """DDP wraps the whole loss, so that it sees one forward pass per rollout and finds the dropped layers."""
+        return DistributedDataParallel(self, find_unused_parameters=True, gradient_as_bucket_view=True)
+
+    def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
+        """Leave one step's clipped gradient on the weights. Returns the loss and the gradient's norm."""
+        self.model.zero_grad()
+        total, count = torch.zeros((), device=self.model.scale.device), micro_batches(self.args)
+        for i in range(count):
+            with self.parallel.no_sync() if WORLD > 1 and i < count - 1 else nullcontext():
+                loss = (self.parallel if WORLD > 1 else self)(*next(batches), step) / count
+                loss.backward()
+            total += loss.detach()
+        return total, nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip)
+
+    def update(self, rate: float) -> None:
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = rate
+            optimiser.step()
 
 
-@torch.no_grad()
-def validation_batches(model: Forecaster, store: Store, size: int, ahead: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Samples spread evenly over the validation period, and the same ones every time."""
+def prepare(model: Forecaster, args: Args) -> Forecaster:
+    """Put a model on the run's device, at its precision, and compile it if that is asked for or pays."""
+    device = pick_device(args.device)
+    model.place(device, args.precision or "auto")
+    args.compile = device.type == "cuda" if args.compile is None else args.compile
+    if args.compile:
+        model.compile_layers()
+    return model
+
+
+def mean_over_processes(values: Tensor) -> Tensor:
+    if WORLD > 1:
+        torch.distributed.all_reduce(values)
+    return values / WORLD
+
+
+def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray:
+    """The (N, T) rows of samples from all over the validation period; the same ones every time."""
     rows = samples_in(store, Period.parse(model.info["periods"]["val"]), model.history, ahead, inside=False)
-    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), VALIDATION_SAMPLES)).round().astype(int)]
-    windows = rows[:, None] + np.arange(1 - model.history, ahead + 1)
-    return store.batches((windows[i : i + size] for i in range(0, len(windows), size)), model.scale.device)
+    return spread(rows, VALIDATION_SAMPLES)[:, None] + np.arange(1 - model.history, ahead + 1)
 
 
 @torch.no_grad()
 def validate(model: Forecaster, loss: Loss, store: Store, args: Args) -> dict[str, float]:
+    rows, device = validation_rows(model, store, args.rollout[1]), model.scale.device
+    totals = torch.zeros(2, device=device)
     model.eval()
-    totals, count = torch.zeros(2, device=model.scale.device), 0
-    for frames, times in validation_batches(model, store, args.batch_size, args.rollout[1]):
+    for frames, times in store.batches(np.split(rows, range(args.batch_size, len(rows), args.batch_size)), device):
         latest, *future = frames[:, model.history - 1 :].unbind(1)
         persistence = torch.stack([loss(latest, truth) for truth in future]).mean()
-        totals += len(frames) * torch.stack([rollout_loss(model, loss, frames, times), persistence])
-        count += len(frames)
+        totals += len(frames) * torch.stack([rollout_loss(model, loss, frames, times, args.ensemble), persistence])
     model.train()
-    return dict(zip(("val_loss", "val_persistence"), (totals / count).tolist(), strict=True))
+    return dict(zip(("val_loss", "val_persistence"), (totals / len(rows)).tolist(), strict=True))
 
 
 @contextmanager
@@ -208,84 +288,100 @@ def stop_requests() -> Iterator[list[int]]:
 @contextmanager
 def open_log(path: Path, step: int) -> Iterator[csv.DictWriter]:
     """Open log.csv for the rows after `step`, dropping any that were written since the last save."""
-    kept = path.read_text().splitlines(keepends=True)[1 : step + 1] if path.exists() else []
-    with atomic(path) as partial:
-        partial.write_text(",".join(LOG_COLUMNS) + "\n" + "".join(kept))
-    with path.open("a", buffering=1) as file:
-        yield csv.DictWriter(file, LOG_COLUMNS, lineterminator="\n")
+    if RANK == 0:
+        kept = path.read_text().splitlines(keepends=True)[1 : step + 1] if path.exists() else []
+        with atomic(path) as partial:
+            partial.write_text(LOG_HEADER + "".join(kept))
+    with open(path if RANK == 0 else os.devnull, "a", buffering=1) as file:
+        yield csv.DictWriter(file, LOG_HEADER.strip().split(","), lineterminator="\n")
+
+
+def requests(samples: np.ndarray, history: int, args: Args, first: int, steps: int) -> Iterator[np.ndarray]:
+    """This process's micro-batches from step `first` on, as (B, T) rows of the store."""
+    per_step = args.batch_size * args.accum
+    order = shuffled(samples, args.seed, skip=first * per_step)
+    for step in range(first, steps):
+        own = np.fromiter(order, int, per_step).reshape(WORLD, micro_batches(args), -1)[RANK]
+        yield from own[..., None] + np.arange(1 - history, horizon(args, step, steps) + 1)
+
+
+def micro_batches(args: Args) -> int:
+    """How many forward passes each process makes in a step. Together they keep the effective batch."""
+    share, left = divmod(args.batch_size * args.accum, WORLD)
+    if left:
+        raise UserError(
+            f"{WORLD} processes cannot share --batch-size x --accum = {args.batch_size * args.accum} samples"
+        )
+    return share // math.gcd(share, args.batch_size)
+
+
+def announce(model: Forecaster, store: Store, args: Args, samples: int) -> None:
+    info, kind = model.info, "bfloat16" if model.autocast else "float32"
+    synthetic = f" ({SYNTHETIC})" * store.synthetic
+    print(
+        f"data: {store.path}, {store.grid}, {len(model.channels)} channels and {len(model.statics)} static{synthetic}"
+    )
+    print("periods:", ", ".join(f"{name} {period or 'none'}" for name, period in info["periods"].items()))
+    print(f"device: {model.scale.device}{f' x {WORLD}' * (WORLD > 1)}, {kind}" + ", compiled" * args.compile)
+    print(f"model: {model.design.arch}, {model.size():,} parameters")
+    print(f"run: {args.out}, {info['steps']:,} steps of {args.batch_size * args.accum} samples, from {samples:,}")
+    print(f"resuming from step {info['step']}\n" * bool(info["step"]), end="", flush=True)
 
 
 def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None = None) -> None:
-    """Train from the step that the model has reached, on `rollout_loss` unless given another objective."""
-    out, info, device, per_step = Path(args.out), model.info, pick_device(args.device), args.batch_size * args.accum
-    model.place(device, args.precision or "auto").train()
-    if compiled := (device.type == "cuda" if args.compile is None else args.compile):
-        model.compile_layers()
-    loss = Loss(model, args.loss, args.loss_weights)
-    objective = objective or (lambda frames, times, _: rollout_loss(model, loss, frames, times))
+    """Train from the step that the model has reached. `objective` replaces `rollout_loss`."""
+    out, info, per_step = Path(args.out), model.info, args.batch_size * args.accum
     samples = samples_in(store, Period.parse(info["periods"]["train"]), model.history, args.rollout[1])
-    if info["periods"]["val"]:
-        validation_batches(model, store, 1, args.rollout[1])  # refuse too short a period now, not hours in
+    validation = info["periods"]["val"] and validation_rows(model, store, args.rollout[1]) is not None
     first = info["step"]
     steps = info["steps"] = args.steps or math.ceil(args.epochs * len(samples) / per_step)
-
-    print(f"data: {store.path}, {store.grid}, {len(model.channels)} channels and {len(model.statics)} static", end="")
-    print(f" ({SYNTHETIC})" * store.synthetic)
-    print("periods:", ", ".join(f"{name} {period or 'none'}" for name, period in info["periods"].items()))
-    print(f"device: {device}, {'bfloat16' if model.bfloat16 else 'float32'}" + ", compiled" * compiled)
-    print(f"model: {model.design.arch}, {model.size():,} parameters")
-    print(f"run: {out}, {steps:,} steps of {per_step} samples, from {len(samples):,}", flush=True)
-
-    optimisers = make_optimisers(model, args)
+    trainer = Trainer(model, args, objective)
+    announce(model, store, args, len(samples))
     if first:
-        print(f"resuming from step {first}", flush=True)
-        for optimiser, state in zip(optimisers, read_checkpoint(out / "resume.pt")["optimisers"], strict=True):
+        for optimiser, state in zip(trainer.optimisers, read_checkpoint(out / "resume.pt")["optimisers"], strict=True):
             optimiser.load_state_dict(state)
 
     def save_run() -> None:
-        save(model, out / "resume.pt", optimisers=[optimiser.state_dict() for optimiser in optimisers])
-        save(model, out / "model.pt")
+        if RANK == 0:
+            if not all(weight.isfinite().all() for weight in model.parameters()):
+                raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
+            save(model, out / "resume.pt", optimisers=[optimiser.state_dict() for optimiser in trainer.optimisers])
+            save(model, out / "model.pt")
 
-    order = shuffled(samples, args.seed, skip=first * per_step)
-    requests = (
-        np.fromiter(order, int, args.batch_size)[:, None] + np.arange(1 - model.history, horizon(args, step, steps) + 1)
-        for step in range(first, steps)
-        for _ in range(args.accum)
-    )
-    batches = store.batches(requests, device)
+    batches = store.batches(requests(samples, model.history, args, first, steps), model.scale.device)
     val_every = args.val_every or min(math.ceil(steps / 5), 1000)
-    bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=None)
-    skipped, saved_at = 0, time.monotonic()
+    bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
+    in_a_row, saved_at = 0, time.monotonic()
 
-    with locked(out), open_log(out / "log.csv", first) as log, stop_requests() as stop, bar:
+    with open_log(out / "log.csv", first) as log, stop_requests() as stop, bar:
         for step in range(first, steps):
-            began = time.monotonic()
-            torch.manual_seed(int(np.random.SeedSequence([args.seed, step]).generate_state(1)[0]))
-            losses = (objective(*batch, step) for batch in itertools.islice(batches, args.accum))
-            value, norm = accumulate(model, losses, args).tolist()
-            rate = learning_rate(args, step, steps)
-            skipped = 0 if math.isfinite(value + norm) else skipped + 1
-            if skipped >= min(MOST_SKIPPED, steps):
-                raise UserError(f"the loss was not finite for {skipped} steps in a row; start again with a lower --lr")
-            if skipped:
-                bar.write(f"step {step + 1}: skipped, because its loss or gradient is not finite")
+            began, rate = time.monotonic(), learning_rate(args, step, steps)
+            torch.manual_seed(int(np.random.SeedSequence([args.seed, step, RANK]).generate_state(1)[0]))
+            loss, norm = trainer.gradient(batches, step)
+            agreed = mean_over_processes(torch.stack([loss, norm, torch.full_like(loss, len(stop))]))
+            value, size, stopping = agreed.tolist()  # the step's one wait for the device
+            if math.isfinite(value + size):
+                trainer.update(rate)
+                in_a_row = 0
             else:
-                for optimiser in optimisers:
-                    for group in optimiser.param_groups:
-                        group["lr"] = rate
-                    optimiser.step()
+                in_a_row, info["skipped"] = in_a_row + 1, info["skipped"] + 1
+                bar.write(f"step {step + 1}: skipped, as its loss or gradient is not finite ({info['skipped']} so far)")
+                if in_a_row >= min(MOST_SKIPPED, steps):
+                    raise UserError(f"{in_a_row} steps in a row were not finite; start again with a lower --lr")
 
             done, seconds = step + 1, time.monotonic() - began
-            info.update(step=done, seconds=info["seconds"] + seconds)
-            row = dict(step=done, samples=done * per_step, seconds=round(info["seconds"], 3), lr=rate)
-            row |= dict(horizon=horizon(args, step, steps), loss=value, grad_norm=norm)
+            info.update(step=done, seconds=info["seconds"] + seconds * WORLD)
+            row = dict(step=done, samples=done * per_step, seconds=round(info["seconds"], 3), lr=rate, loss=value)
+            row |= dict(horizon=horizon(args, step, steps), grad_norm=size, skipped=info["skipped"])
             bar.set_postfix_str(f"loss {value:.4f}, {per_step / seconds:.1f} samples/s", refresh=False)
             bar.update()
-            if info["periods"]["val"] and (done % val_every == 0 or done == steps):
-                row |= validate(model, loss, store, args)
-                bar.write("step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}".format(**row))
+            if validation and RANK == 0 and (done % val_every == 0 or done == steps):
+                row |= validate(model, trainer.loss, store, args)
+                bar.write(
+                    "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}".format(**row)
+                )
             log.writerow(row)
-            if stop or done == steps:
+            if stopping or done == steps:
                 break
             if (args.save_every and done % args.save_every == 0) or time.monotonic() - saved_at > SAVE_SECONDS:
                 save_run()
@@ -317,17 +413,40 @@ def design_of(args: Args) -> Design:
     return Design(**{field.name: getattr(args, field.name) for field in fields(Design)})
 
 
+def check_memory(design: Design, store: Store, args: Args) -> None:
+    """Refuse a run that plainly cannot fit, by a low estimate of what it needs."""
+    device = pick_device(args.device)
+    with torch.device("meta"):
+        model = Forecaster(design, store.grid, store.channels, store.statics)
+    tokens = [math.prod(module.shape) for module in model.modules() if isinstance(module, Windows)]
+    half = args.precision == "bfloat16" or (args.precision is None and has_bfloat16(device))
+    batch = args.batch_size * args.accum // WORLD // micro_batches(args) * args.ensemble
+    activations = (max if args.low_memory else sum)(tokens) * design.dim * batch * (40 if half else 80)
+    need = model.size() * (12 if args.optimizer == "muon" else 16) + activations  # weights, gradients, moments
+    have = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else physical_memory()
+    if need > have:
+        raise UserError(
+            f"{model.size():,} parameters at this batch size need over {need / 2**30:.0f} GiB, "
+            f"and {device} has {have / 2**30:.0f}; {LESS_MEMORY}"
+        )
+
+
 def build(design: Design, store: Store, args: Args, parent: Forecaster | None = None) -> Forecaster:
     """A new forecaster for a store, with random weights, the training period's statistics and its `info`."""
     periods = inherited_periods(parent, store, args) if parent else split(store, args.train, args.val)
     assert periods["train"]
+    samples_in(store, periods["train"], 1, 1)
+    check_memory(design, store, args)
     torch.manual_seed(args.seed)
     model = Forecaster(design, store.grid, store.channels, store.statics)
     for buffer, values in zip((model.mean, model.std), store.statistics(periods["train"]), strict=True):
         buffer.copy_(torch.from_numpy(values)[:, None, None])
+    model.change.copy_(torch.from_numpy(store.typical_change(periods["train"]))[:, None, None])
     model.static.copy_(torch.from_numpy(store.static))
     settings = {flag: value for flag, value in vars(args).items() if flag not in FREE_ON_RESUME}
-    earlier = parent.info if parent else dict(trained_on=[], earlier_seconds=0.0, seconds=0.0, student=False)
+    earlier: dict[str, Any] = (
+        parent.info if parent else dict(trained_on=[], earlier_seconds=0.0, seconds=0.0, student=False)
+    )
     model.info = dict(
         store=str(store.path.resolve()),
         fingerprint=store.fingerprint(store.rows(periods["train"])),
@@ -340,6 +459,7 @@ def build(design: Design, store: Store, args: Args, parent: Forecaster | None = 
         earlier_seconds=earlier["earlier_seconds"] + earlier["seconds"],
         seconds=0.0,
         step=0,
+        skipped=0,
     )
     return model
 
@@ -371,39 +491,75 @@ def inherit(parent: Forecaster, args: Args) -> Store:
     return store
 
 
+def default_design(args: Args) -> Design:
+    """Fill in the flags of a run from scratch, and return its design."""
+    if args.low_memory and not (args.batch_size or args.accum):
+        fill(args, LOW_MEMORY)
+    fill(args, ENSEMBLE if args.ensemble else {}, TUNED if args.recipe == "tuned" else {})
+    fill(args, FUXI if args.arch == "fuxi" else {}, dict(recipe="paper"), PAPER)
+    return design_of(args)
+
+
 def from_scratch(args: Args) -> tuple[Forecaster, Store]:
     if not args.data and not Path(DEFAULT_STORE).exists():
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
         fill(args, DEMO_FUXI if args.arch == "fuxi" else {}, DEMO)
         args.data = toy.cached()
-    fill(args, FUXI if args.arch == "fuxi" else {}, PAPER)
     store = Store(args.data or DEFAULT_STORE)
-    return build(design_of(args), store, args), store
+    return build(default_design(args), store, args), store
 
 
 def fine_tuned(args: Args) -> tuple[Forecaster, Store]:
     parent = load(args.init_from)
-    for flag in ("arch", "dim", "depths", "heads", "patch", "ffn", "position"):
+    for flag in (
+        "arch",
+        "dim",
+        "depths",
+        "heads",
+        "patch",
+        "ffn",
+        "position",
+        "clock",
+        "scaled_head",
+        "tendencies",
+        "qk_norm",
+    ):
         if getattr(args, flag) not in (None, own := getattr(parent.design, flag)):
             raise UserError(f"{args.init_from} has --{flag} {own}, which its weights fix; leave the flag out")
     rate = parent.info["pretraining"]["lr"]
     if args.rollout and args.rollout[1] > 1:  # the paper starts from pretraining's last rate
         fill(args, DEMO_ROLLOUT if parent.info["synthetic"] else {}, ROLLOUT, dict(lr=rate / 100))
-    fill(args, dict(epochs=1, lr=rate / 10))
+    fill(args, dict(ensemble=parent.info["settings"]["ensemble"]) if parent.design.noise else {})
+    fill(args, ENSEMBLE if args.ensemble else {}, dict(epochs=1, lr=rate / 10))
     store = inherit(parent, args)
     model = build(design_of(args), store, args, parent)
     adapt(parent, model)
     return model, store
 
 
+@contextmanager
+def run_folder(args: Args) -> Iterator[None]:
+    """Choose --out and keep other runs out of it. Under torchrun, also join the other processes."""
+    if args.resume and not args.out:
+        raise UserError("--resume needs --out, the run's folder")
+    names = (RUNS / (time.strftime("%Y%m%d-%H%M%S") + f"-{i}" * bool(i)) for i in itertools.count())
+    args.out = args.out or str(next(name for name in names if not name.exists()))
+    with ExitStack() as stack:
+        if WORLD > 1:
+            if cuda := pick_device(args.device).type == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+                args.device = "cuda"
+            torch.distributed.init_process_group("nccl" if cuda else "gloo")
+            stack.callback(torch.distributed.destroy_process_group)
+        stack.enter_context(locked(Path(args.out)) if RANK == 0 else redirect_stdout(None))
+        yield
+
+
 def resumed(args: Args) -> tuple[Forecaster, Store] | None:
     """The run in --out with its own settings, if there is one to resume. Never lets a run be overwritten."""
-    if not args.out:
-        if args.resume:
-            raise UserError("--resume needs --out, the run's folder")
-        names = (RUNS / (time.strftime("%Y%m%d-%H%M%S") + f"-{i}" * bool(i)) for i in itertools.count())
-        args.out = str(next(name for name in names if not name.exists()))
     held = [name for name in ("resume.pt", "model.pt", "log.csv") if Path(args.out, name).exists()]
+    if held == ["log.csv"] and Path(args.out, "log.csv").read_text() == LOG_HEADER:
+        held = []  # it failed before its first step
     if held and not args.resume:
         raise UserError(f"{args.out} already holds a run; continue it with --resume, or choose another --out")
     if "resume.pt" not in held:
@@ -452,6 +608,20 @@ def flag_group(parser: Parser, title: str, defaults: dict[str, Any]) -> Callable
     return add
 
 
+def step_flags(parser: Parser, defaults: dict[str, Any]) -> None:
+    """The flags that set the cost of a step, which bench.py takes too."""
+    add, count, share = flag_group(parser, "one step", defaults), number(int, 1), number(float, 0, 1)
+    add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
+    add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
+    add("--compile", "use torch.compile (on CUDA only)", action=argparse.BooleanOptionalAction)
+    add("--low-memory", "recompute activations, and default to --batch-size 1 --accum 16", action="store_true")
+    add("--batch-size", "samples in one forward pass", type=count)
+    add("--accum", "forward passes in one optimiser step", type=count)
+    add("--optimizer", "muon leaves all but the 2-D weights to AdamW", choices=("muon", "adamw"))
+    add("--dropout", "on the feed-forward hidden values and attention's output", type=share)
+    add("--drop-path", "chance of skipping a layer; in FuXi, the last one", type=share)
+
+
 def run_flags(doc: str | None, defaults: dict[str, Any]) -> Parser:
     """The flags that train.py and distill.py share."""
     parser, count, real, share = Parser(doc), number(int, 1), number(float, 0), number(float, 0, 1)
@@ -463,23 +633,21 @@ def run_flags(doc: str | None, defaults: dict[str, Any]) -> Parser:
     add("--resume", "continue the run in --out, or start it if there is none", action="store_true")
     add("--save-every", "steps between saves, besides every 25 minutes", type=count, metavar="STEPS")
     add("--val-every", "steps between validations (a fifth of the run, at most 1000)", type=count, metavar="STEPS")
-    add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
-    add("--compile", "use torch.compile (on CUDA only)", action=argparse.BooleanOptionalAction)
     add("--seed", "seeds the weights, the order of samples and dropout (0)", type=number(int, 0, 2**63))
+    step_flags(parser, defaults)
     add = flag_group(parser, "schedule and loss", defaults)
     add("--epochs", "length in passes over the training period", type=count)
     add("--steps", "length in optimiser steps, instead of --epochs", type=count)
-    add("--batch-size", "samples in one forward pass", type=count)
-    add("--accum", "forward passes in one optimiser step", type=count)
-    add("--optimizer", "muon leaves all but the 2-D weights to AdamW", choices=("muon", "adamw"))
     add("--lr", "peak learning rate", type=real)
     add("--warmup", "warm-up steps (500 or a tenth of the run, whichever is less)", type=number(int, 0))
     add("--final-lr", "the share of --lr at which the cosine ends", type=share)
+    add(
+        "--cooldown",
+        "hold the rate, then lower it over this share of the run, instead of the cosine",
+        type=number(float, 0, 1.01),
+    )
     add("--weight-decay", "decoupled, on every weight", type=real)
     add("--clip", "largest gradient norm", type=number(float, 1e-6))
-    add("--dropout", "on the feed-forward hidden values and attention's output", type=share)
-    add("--drop-path", "chance of skipping a layer; in FuXi, the last one", type=share)
     add("--loss", "each channel's area-weighted error", choices=("rmse", "l1", "mse"))
     add("--loss-weights", "a variable's total weight, such as msl=1", nargs="+", type=loss_weight, metavar="NAME=W")
     return parser
@@ -495,13 +663,21 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> Args:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, count, switch = run_flags(__doc__, PAPER), number(int, 1), argparse.BooleanOptionalAction
+    parser = run_flags(__doc__, PAPER)
     parser.epilog = "Defaults in brackets are Otter Base's. docs/training.md has FuXi's, fine-tuning's and the demo's."
     add = flag_group(parser, "fine-tuning", PAPER)
     add("--init-from", "start from this model, with its store, periods and design", metavar="CHECKPOINT")
     add("--rollout", "train on rollouts that grow from MIN to MAX steps", type=rollout_range, metavar="MIN:MAX")
-    add = flag_group(parser, "model", PAPER)
-    add("--recipe", "where the defaults come from (paper)", choices=("paper",))
+    add("--ensemble", "train M members on the fair CRPS", type=number(int, 2), metavar="M")
+    model_flags(parser)
+    args = parse(parser, argv)
+    with run_folder(args):
+        fit(*(resumed(args) or (fine_tuned(args) if args.init_from else from_scratch(args))), args)
+
+
+def model_flags(parser: Parser) -> None:
+    add, count, switch = flag_group(parser, "model", PAPER), number(int, 1), argparse.BooleanOptionalAction
+    add("--recipe", "where the defaults come from (paper; the demo uses tuned)", choices=("paper", "tuned"))
     add("--arch", "the backbone; fuxi brings its own defaults", choices=("otter", "fuxi"))
     add("--dim", "width of a token", type=count)
     add("--depths", "blocks per stage: 3, mirrored, or all 5 (1 4 1); FuXi takes 1", nargs="+", type=number(int, 0))
@@ -511,9 +687,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--ffn", "the feed-forward network", choices=("swiglu", "gelu"))
     add("--position", "absolute position features", choices=("fourier", "harmonics"))
     add("--rope", "rotary positions within windows", action=switch)
-    add("--mask-poles", "stop shifted windows from joining the two poles (False)", action=switch)
-    args = parse(parser, argv)
-    fit(*(resumed(args) or (fine_tuned(args) if args.init_from else from_scratch(args))), args)
+    add("--mask-poles", "stop shifted windows from joining the two poles (off)", action=switch)
+    add("--clock", "how the model is told the time", choices=("fourier", "solar", "none"))
+    add("--scaled-head", "start the head at zero, in units of the 6-hour change (off)", action=switch)
+    add("--tendencies", "give the older frames as 6-hour changes (off)", action=switch)
+    add("--qk-norm", "normalise Otter's queries and keys (off)", action=switch)
 
 
 if __name__ == "__main__":
