@@ -1,0 +1,196 @@
+"""Measure training and forecasting speed on this machine. It needs no data.
+
+    python bench.py --dim 2304                            Otter Base on the paper's grid and channels
+    python bench.py --dim 512 --batch-size 1 --accum 1    a size for a CPU
+
+It times train.py's own step, loader included, on a store of random numbers. The baseline is the same
+network, precision and regularisation, uncompiled, with torch's own dropout, Muon and AdamW. Both
+paths drop the same layers. Every figure is a median, taken after warm-up.
+"""
+
+import copy
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import train
+from data import STEP, VARIABLES, Channel, Grid, Parser, Period, Store, append, command, create_store, number
+from ingest import OTTER_LEVELS, OTTER_VARIABLES, parse_grid
+from model import Dropout, Forecaster, pick_device
+from train import Args, Trainer
+
+PAPER_SAMPLES = 1.2e6
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """How long an action takes, including the work that it queues on a GPU."""
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    began = time.perf_counter()
+    action()
+    wait(device)
+    return time.perf_counter() - began
+
+
+def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
+    action()
+    return statistics.median(seconds(action, device) for _ in range(repeats))
+
+
+@torch.no_grad()
+def forecast_seconds(model: Forecaster) -> float:
+    """The time of one 6-hour step of one forecast."""
+    device = model.scale.device
+    past = model.mean[: len(model.channels)].expand(1, model.history, -1, *model.grid.shape)
+    now = torch.zeros(1, dtype=torch.int64, device=device)
+    return median_seconds(lambda: next(model.eval().rollout(past, now, 1)), device)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 2048
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / median_seconds(lambda: x @ x, device, repeats=11)
+
+
+def sample_flops(model: Forecaster) -> float:
+    """Matrix-product work for one sample, forward and backward, with no layer dropped."""
+    with torch.device("meta"):
+        shell = Forecaster(model.design, model.grid, model.channels, model.statics).to("meta").eval()
+        past = torch.zeros(1, model.history, len(model.channels), *model.grid.shape)
+        now = torch.zeros(1, dtype=torch.int64)
+    with FlopCounterMode(display=False) as counter:
+        next(shell.rollout(past, now, 1)).sum().backward()
+    return counter.get_total_flops()
+
+
+def random_store(path: Path, grid: Grid, frames: int = 32) -> Store:
+    """Otter's 82 channels and 5 static fields, filled with noise."""
+    rng, maps = np.random.default_rng(0), {}
+    for name in OTTER_VARIABLES:
+        for level in OTTER_LEVELS if VARIABLES[name].kind == "upper" else [None]:
+            maps[Channel(name, level, VARIABLES[name].units)] = rng.random(grid.shape)
+    static = {channel: values for channel, values in maps.items() if VARIABLES[channel.name].kind == "static"}
+    channels = [channel for channel in maps if channel not in static]
+    create_store(path, grid, channels, static, synthetic=True)
+    append(
+        path, ((np.array([STEP * i]), rng.random((1, len(channels), *grid.shape), np.float32)) for i in range(frames))
+    )
+    return Store(path)
+
+
+def make_plain(trainer: Trainer) -> None:
+    """Swap this repository's dropout and optimisers for torch's own, with their default settings."""
+    args, weights = trainer.args, list(trainer.model.parameters())
+    for module in list(trainer.model.modules()):
+        if isinstance(dropout := getattr(module, "dropout", None), Dropout):
+            module.dropout = nn.Dropout(dropout.p)
+    muon = args.optimizer == "muon"
+    rest = [weight for weight in weights if not (muon and weight.ndim == 2)]
+    trainer.optimisers = [torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay)]
+    if muon:
+        matrices = [weight for weight in weights if weight.ndim == 2]
+        trainer.optimisers.append(
+            torch.optim.Muon(matrices, args.lr, args.weight_decay, adjust_lr_fn="match_rms_adamw")
+        )
+
+
+def peak_memory(device: torch.device) -> str:
+    """GiB since the last call. For a CPU only Linux can say."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return f"{peak / 2**30:.1f}"
+    if not (status := Path("/proc/self/status")).exists():
+        return "unknown"
+    kilobytes = int(status.read_text().partition("VmHWM:")[2].split()[0])
+    Path("/proc/self/clear_refs").write_text("5")
+    return f"{kilobytes / 2**20:.1f}"
+
+
+def measure(store: Store, args: Args, plain: bool) -> dict[str, str]:
+    """One column of the report."""
+    args = copy.copy(args)
+    args.compile = False if plain else args.compile
+    model = train.build(train.default_design(args), store, args)
+    trainer = Trainer(model, args)
+    if plain:
+        make_plain(trainer)
+    rng, ran = np.random.default_rng(args.seed), 1 - np.mean([block.drop_path for block in model.blocks])
+    for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
+        block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))
+
+    device, per_step, steps = model.scale.device, args.batch_size * args.accum, args.repeats + 1
+    samples = train.samples_in(store, Period.spanning(store.times), model.history, 1)
+    batches = store.batches(train.requests(samples, model.history, args, 0, steps), device)
+    peak_memory(device)
+    parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(args.lr)
+    timings = np.array([[seconds(part, device) for part in parts] for _ in range(steps)])[1:]
+    (network, optimiser), step = np.median(timings, 0), np.median(timings.sum(1))
+    memory = peak_memory(device)
+    peak = peak_flops(device, torch.bfloat16 if model.autocast else torch.float32)
+    return {
+        "parameters": f"{model.size():,}",
+        "precision": ("bfloat16" if model.autocast else "float32") + ", compiled" * args.compile,
+        "matrix-product peak, TFLOP/s": f"{peak / 1e12:.3f}",
+        "forward and backward, s": f"{network:.3f}",
+        "optimiser, s": f"{optimiser:.3f}",
+        "optimiser's share of the step": f"{optimiser / step:.0%}",
+        "samples/s": f"{per_step / step:.4g}",
+        "network's share of the peak": f"{ran * sample_flops(model) * per_step / step / peak:.0%}",
+        "peak memory, GiB": memory,
+        "forecast step, ms": f"{1000 * forecast_seconds(model):.1f}",
+        "hours for the paper's 1.2M samples": f"{PAPER_SAMPLES * step / per_step / 3600:,.1f}",
+    }
+
+
+def loader_rate(store: Store, device: torch.device, batch_size: int) -> float:
+    """Samples of five frames per second, read from the page cache and unpacked on the device."""
+    rng, count = np.random.default_rng(0), max(2, 48 // batch_size)
+
+    def load() -> None:
+        rows = rng.integers(len(store.times) - 4, size=(count, batch_size, 1)) + np.arange(5)
+        for _ in store.batches(rows, device):
+            pass
+
+    return count * batch_size / median_seconds(load, device)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    train.step_flags(parser, train.PAPER)
+    train.model_flags(parser)
+    add = parser.add_argument
+    add("--grid", default="240x121", metavar="LONxLAT", help="the grid (%(default)s)")
+    add("--repeats", type=number(int, 1), default=5, help="steps to time (%(default)s)")
+    add("--no-baseline", action="store_true", help="time the tuned path alone")
+    parser.set_defaults(steps=None, epochs=None, train=None, val=None, ensemble=None)
+    args = train.parse(parser, argv)
+    device = pick_device(args.device)
+    with tempfile.TemporaryDirectory() as folder:
+        store = random_store(Path(folder), parse_grid(args.grid))
+        columns = {"tuned": measure(store, args, plain=False)}
+        if not args.no_baseline:
+            gc.collect()
+            columns["baseline"] = measure(store, args, plain=True)
+        train.default_design(args)
+        loader = loader_rate(store, device, args.batch_size)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {args.batch_size} x {args.accum} samples")
+    for row in ["", *columns["tuned"]]:
+        print(f"{row:36}" + "".join(f"{column.get(row, title):>20}" for title, column in columns.items()))
+    if not args.no_baseline:
+        tuned, baseline = (float(column["samples/s"]) for column in columns.values())
+        print(f"speed-up: {tuned / baseline:.2f} x")
+    print(f"loader: {loader:.0f} samples/s")
+
+
+if __name__ == "__main__":
+    command(main)
