@@ -1,0 +1,1894 @@
+"""The tests. Each holds a part to something independent of it: a plain loop, torch, xarray or arithmetic.
+
+Those that need real ERA5 look for it in $OTTER_TEST_DATA, and skip without it.
+"""
+
+import csv
+import http.server
+import itertools
+import math
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+import zipfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import xarray as xr
+
+import bench
+import data
+import distill
+import evaluate
+import forecast
+import ingest
+import model
+import plot
+import toy
+import train
+from data import Channel, Grid, Period, Store, UserError
+from model import Design, Forecaster
+from muon import Muon, orthogonalise
+
+HERE = Path(__file__).parent
+GRID = Grid.regular(32, 17)
+TINY = "--dim 16 --heads 2 --depths 1 1 1 --batch-size 2 --accum 1 --lr 3e-3 --val-every 1000"
+CPU = "--device cpu"
+Z, T2M, MSL = "geopotential", "2m_temperature", "mean_sea_level_pressure"
+
+
+def run(script, *words):
+    """Call a script's main function. Strings are split into words; paths stay whole."""
+    script.main([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
+
+
+def spawn(script, *words, prefix=(), **options):
+    words = [part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | options.pop("env", {})
+    command = [sys.executable, *prefix, str(HERE / script), *words]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, **options
+    )
+
+
+def weights(path):
+    return model.read_checkpoint(path)["weights"]
+
+
+def same_weights(a, b):
+    return all(torch.equal(x, y) for x, y in zip(weights(a).values(), weights(b).values(), strict=True))
+
+
+def log(folder):
+    with Path(folder, "log.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def weather(frames=8, start="2001-01-01", every=6, grid=GRID, seed=0):
+    """A clean dataset of drifting waves, with no symmetry in any axis."""
+    times = np.datetime64(start, "h") + every * np.arange(frames)
+    t, lat, lon = np.ix_(data.hours(times) / 24.0, np.deg2rad(grid.lat), np.deg2rad(grid.lon))
+
+    def field(k):
+        return np.sin(lon - t + k + seed) * np.cos(lat) + 0.4 * np.sin(2 * lon + 0.3 * t + 3 * lat + k) + 0.3 * lat
+
+    surface, upper = ("time", "latitude", "longitude"), ("time", "level", "latitude", "longitude")
+    fixed = np.cos(lon[0] + 1) * np.cos(lat[0] - 0.3)
+    variables = {
+        Z: (upper, np.stack([54000 + 3000 * field(0), 14000 + 900 * field(1)], 1), dict(units="m2 s-2")),
+        T2M: (surface, 280 + 15 * field(2), dict(units="K")),
+        MSL: (surface, 101000 + 1200 * field(3), dict(units="Pa")),
+        "land_sea_mask": (surface[1:], fixed.clip(0, 1), dict(units="1")),
+        "geopotential_at_surface": (surface[1:], 2e4 * fixed.clip(0) ** 2, dict(units="m2 s-2")),
+    }
+    coords = dict(time=times.astype("datetime64[ns]"), level=[500, 850], latitude=grid.lat, longitude=grid.lon)
+    return xr.Dataset(variables, coords).astype(np.float32)
+
+
+def write_files(datasets, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, dataset in enumerate([datasets] if isinstance(datasets, xr.Dataset) else datasets):
+        dataset.to_netcdf(folder / f"{i}.nc")
+    return folder
+
+
+def convert(datasets, *flags, name="store"):
+    run(data, write_files(datasets, Path(f"{name}-files")), "--out", Path(name), *flags)
+    return Store(name)
+
+
+def everything(store):
+    return store.read(np.arange(len(store.times))).numpy()
+
+
+def as_frames(dataset):
+    return np.concatenate([dataset[Z].values, dataset[T2M].values[:, None], dataset[MSL].values[:, None]], 1)
+
+
+def assert_holds(store, dataset, tolerance=1e-4):
+    """The store is the clean dataset, to within a share of each field's range."""
+    assert [channel[:2] for channel in store.channels] == [(Z, 500), (Z, 850), (T2M, None), (MSL, None)]
+    assert [channel.name for channel in store.statics] == ["land_sea_mask", "geopotential_at_surface"]
+    assert np.array_equal(store.times, data.hours(dataset.time.values))
+    assert np.allclose(store.grid.lat, dataset.latitude, atol=1e-4)
+    assert np.allclose(store.grid.lon, dataset.longitude, atol=1e-4)
+    static = np.stack([dataset[channel.name].values for channel in store.statics])
+    for got, expected in (everything(store), as_frames(dataset)), (store.static, static):
+        assert (np.abs(got - expected).max((-2, -1)) < tolerance * np.ptp(expected, (-2, -1))).all()
+
+
+def store_bytes(path):
+    return {file.name: file.read_bytes() for file in Path(path).iterdir()}
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)  # as in the spawned runs, which some tests must equal bit for bit
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("waves")
+    run(data, write_files(weather(120), folder / "files"), "--out", folder / "store")
+    return Store(folder / "store")
+
+
+@pytest.fixture(scope="session")
+def trained(store):
+    run(
+        train,
+        TINY,
+        CPU,
+        "--steps 40 --depths 1 4 1 --recipe tuned --data",
+        store.path,
+        "--out",
+        store.path.parent / "otter",
+    )
+    return store.path.parent / "otter"
+
+
+@pytest.fixture(scope="session")
+def trained_fuxi(store):
+    run(train, TINY, CPU, "--steps 8 --arch fuxi --depths 8 --data", store.path, "--out", store.path.parent / "fuxi")
+    return store.path.parent / "fuxi"
+
+
+@pytest.fixture(scope="session")
+def ensemble(trained):
+    run(train, CPU, "--ensemble 2 --steps 4 --init-from", trained, "--out", trained.parent / "ensemble")
+    return trained.parent / "ensemble"
+
+
+@pytest.fixture
+def real():
+    if not os.environ.get("OTTER_TEST_DATA"):
+        pytest.skip("needs real ERA5: OTTER_TEST_DATA is not set")
+    return HERE / os.environ["OTTER_TEST_DATA"]
+
+
+def small(grid=GRID, channels=2, **changes):
+    design = replace(Design(dim=16, heads=2, depths=(1, 1, 1, 1, 1), dropout=0, drop_path=0), **changes)
+    return Forecaster(design, grid, [Channel(f"c{i}", None, "1") for i in range(channels)], [])
+
+
+def step_once(net, past=None):
+    past = torch.randn(2, net.history, len(net.channels), *net.grid.shape) if past is None else past
+    return next(net.rollout(past, torch.full((len(past),), 400_000, device=past.device), 1))
+
+
+# ---- The model
+
+
+def full_size(design, grid, channels, statics):
+    maps = [Channel(str(i), None, "") for i in range(channels + statics)]
+    with torch.device("meta"):
+        return Forecaster(design, grid, maps[:channels], maps[channels:]).to("meta")
+
+
+@pytest.mark.parametrize(
+    ("dim", "depths", "count", "teraflops"),
+    [
+        (2304, (1, 4, 1, 4, 1), 1_515_159_634, 8.06),
+        (1536, (2, 8, 4, 8, 2), 1_411_639_378, 7.13),
+        (1280, (3, 12, 8, 12, 3), 1_544_435_794, 7.52),
+        (2304, (1, 3, 4, 3, 1), 1_642_613_842, 7.47),
+        (256, (1, 4, 1, 4, 1), 20_898_898, 0.129),
+    ],
+)
+def test_size_and_cost_equal_the_released_networks(dim, depths, count, teraflops):
+    net = full_size(Design(dim=dim, depths=depths), Grid.regular(240, 121), 82, 5).eval()
+    assert net.size() == count
+    with torch.no_grad(), bench.FlopCounterMode(display=False) as counter:
+        step_once(net, torch.zeros(1, 4, 82, 121, 240, device="meta"))
+    assert counter.get_total_flops() / 1e12 == pytest.approx(teraflops, rel=0.02)
+
+
+@pytest.mark.parametrize(("blocks", "count"), [(48, 1490e6), (6, 300e6)])
+def test_fuxi_at_full_size(blocks, count):
+    flags = {key: value for key, value in train.FUXI.items() if hasattr(Design, key)} | dict(depths=(blocks,))
+    net = full_size(Design(arch="fuxi", **flags), Grid.regular(1440, 721), 70, 0)
+    assert net.size() == pytest.approx(count, rel=0.01)
+    assert step_once(net, torch.zeros(1, 2, 70, 721, 1440, device="meta")).shape == (1, 70, 721, 1440)
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "patch", "kernel", "window"),
+    [(240, 121, 2, (3, 2), 15), (240, 121, 1, (2, 1), 15), (144, 73, 2, (3, 2), 9), (64, 32, 2, (2, 2), 4)],
+)
+def test_kernel_and_window_follow_from_the_grid(columns, rows, patch, kernel, window):
+    net = full_size(Design(dim=64, patch=patch), Grid.regular(columns, rows), 1, 0)
+    assert (net.backbone.embed.kernel_size, net.design.window) == (kernel, window)
+
+
+@pytest.mark.parametrize("shape", [(18, 9), (45, 23), (50, 26), (12, 8)])
+@pytest.mark.parametrize(
+    "changes", [{}, dict(patch=1, window=5), dict(patch=3, mask_poles=True), dict(arch="fuxi", depths=(2,))]
+)
+def test_any_global_grid(shape, changes):
+    forecast = step_once(small(Grid.regular(*shape), **changes))
+    assert forecast.shape == (2, 2, shape[1], shape[0]) and forecast.isfinite().all()
+
+
+def window_of(i, j, shape, window, shifted, mask_poles):
+    """The tokens that (i, j) attends to, as (row, column, row in the window, column in it); and its own place."""
+    shift = window // 2 * shifted
+    r, c = (i - shift) % shape[0], (j - shift) % shape[1]
+    top, left = r - r % window + shift, c - c % window + shift
+    cells = [
+        ((top + a) % shape[0], (left + b) % shape[1], a, b)
+        for a, b in np.ndindex(window, window)
+        if not mask_poles or (top + a) // shape[0] == (r + shift) // shape[0]
+    ]
+    return cells, (r % window, c % window)
+
+
+def turned(x, place):
+    """RoPE on one head's vector, a pair at a time."""
+    quarter, out = len(x) // 4, x.clone()
+    for pair in range(2 * quarter):
+        angle = place[pair // quarter] * 10000 ** (-(pair % quarter) / quarter)
+        a, b = x[2 * pair], x[2 * pair + 1]
+        out[2 * pair], out[2 * pair + 1] = (
+            a * math.cos(angle) - b * math.sin(angle),
+            a * math.sin(angle) + b * math.cos(angle),
+        )
+    return out
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "shifted", "mask"),
+    [((3, 6), False, False), ((6, 3), True, False), ((6, 3), True, True), ((4, 5), True, True)],
+)
+@torch.no_grad()
+def test_windowed_attention_equals_a_plain_loop(cosine, shape, shifted, mask):
+    kind = model.CosineAttention if cosine else model.Attention
+    attention = kind(Design(dim=16, heads=2, dropout=0), model.Windows(shape, 3, shifted, mask))
+    if cosine:
+        attention.log_scale.copy_(torch.tensor([7.0, 1000.0]).log().view(2, 1, 1))  # the second is capped at 100
+    x = torch.randn(2, *shape, 16)
+    q, k, v = attention.qkv(x[1]).view(*shape, 3, 2, 8).unbind(2)
+    expected = torch.zeros(*shape, 2, 8)
+    for i, j, head in np.ndindex(*shape, 2):
+        cells, own = window_of(i, j, shape, 3, shifted, mask)
+        logits = []
+        for r, c, *place in cells:
+            if cosine:
+                offset = (torch.tensor(own) - torch.tensor(place)) * 8 / 2
+                bias = 16 * attention.bias(offset.sign() * (1 + offset.abs()).log2() / 3).sigmoid()[head]
+                logits.append(F.cosine_similarity(q[i, j, head], k[r, c, head], 0) * (7, 100)[head] + bias)
+            else:
+                logits.append(turned(q[i, j, head], own) @ turned(k[r, c, head], place) / math.sqrt(8))
+        expected[i, j, head] = torch.stack(logits).softmax(0) @ torch.stack([v[r, c, head] for r, c, *_ in cells])
+    assert torch.allclose(attention(x)[1], attention.out(expected.flatten(2)), atol=1e-4)
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_rope_depends_on_offsets_only(compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    places = np.indices((4, 4)).reshape(2, -1).T
+    q, k = torch.randn(2, 16)
+    turned_q, turned_k = (model.Rope(places, 16)(x.repeat(16, 1, 1))[:, 0] for x in (q, k))
+    assert torch.allclose(turned_q[6], turned(q, (1, 2)), atol=1e-6)
+    by_offset = {}
+    for a, b in np.ndindex(16, 16):
+        product = (turned_q[a] @ turned_k[b]).item()
+        assert by_offset.setdefault(tuple(places[a] - places[b]), product) == pytest.approx(product, abs=1e-4)
+    assert len({round(product, 4) for product in by_offset.values()}) == 49
+
+
+def test_harmonics_are_orthonormal():
+    mu, quadrature = np.polynomial.legendre.leggauss(32)
+    y = model.position_features("harmonics", np.rad2deg(np.arcsin(mu)), np.arange(64) * 360 / 64)
+    weighted = (y * quadrature[:, None, None] * 2 * np.pi / 64).reshape(-1, 441)
+    assert np.allclose(weighted.T @ y.reshape(-1, 441), np.eye(441), atol=1e-10)
+
+
+def test_time_features_keep_their_phase_after_forty_years():
+    elapsed = 400_007
+    maps = model.Clock("fourier", GRID)(torch.tensor([int(data.hours("1979")) + elapsed]))
+    phases = [2 * math.pi * elapsed / (3 * 2920 ** (i / 15)) for i in range(16)]
+    assert np.allclose(maps[0, :, 3, 5], [*map(math.sin, phases), *map(math.cos, phases)], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("when", "lat", "lon"), [("2020-06-21T12", 23, 0), ("1985-12-21T06", -23, 90), ("2021-03-21T18", 0, 270)]
+)
+def test_solar_clock_puts_the_sun_where_the_almanac_does(when, lat, lon):
+    grid = Grid.regular(360, 181)
+    now, tomorrow = model.Clock("solar", grid)(int(data.hours(when)) + torch.tensor([0, 24]))
+    row, column = np.unravel_index(now[-1].argmax().item(), grid.shape)
+    assert abs(grid.lat[row] - lat) <= 1 and grid.lon[column] == lon
+    assert torch.equal(now[:4], tomorrow[:4])
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    out = model.Dropout(0.1)(torch.ones(250_001, 4))
+    assert out.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert (out == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.003)
+
+
+def test_drop_path_skips_whole_layers_and_scales_the_rest():
+    gains = []
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, gain, noise):
+            gains.append(gain.item())
+            return x
+
+    block = model.Block([Layer(), Layer()], drop_path=0.25)
+    for _ in range(1000):
+        block(torch.zeros(1), None)
+    assert len(gains) == pytest.approx(1500, abs=60) and gains == pytest.approx([4 / 3] * len(gains))
+    gains.clear()
+    block.eval()(torch.zeros(1), None)
+    assert gains == [1, 1]
+
+
+@torch.no_grad()
+def test_rollout_feeds_its_forecasts_back_and_advances_the_time():
+    net, past, now = small(), torch.randn(1, 4, 2, 17, 32), torch.tensor([600])
+    first, second = net.rollout(past, now, 2)
+    assert torch.equal(second, net(now + 6, None, *past[:, 1:].unbind(1), first))
+
+
+@torch.no_grad()
+def test_bfloat16_keeps_a_small_change_to_a_large_field():
+    net = small().place(torch.device("cpu"), "bfloat16")
+    net.mean.fill_(54000), net.std.fill_(3000), net.backbone.head.weight.zero_(), net.backbone.head.bias.fill_(2**-10)
+    past = 54000 + 3000 * torch.randn(1, 4, 2, 17, 32)
+    assert torch.allclose(step_once(net, past) - past[:, -1], torch.tensor(3000 * 2**-10), atol=0.01)
+
+
+def test_a_new_scaled_head_is_persistence():
+    past = torch.randn(1, 4, 2, 17, 32)
+    assert torch.equal(step_once(small(scaled_head=True), past), past[:, -1])
+
+
+def test_checkpoint_describes_itself(trained, store):
+    saved = torch.load(trained / "model.pt", weights_only=True)
+    assert (saved["format"], saved["design"]["dim"], saved["latitude"]) == (1, 16, GRID.lat.tolist())
+    assert saved["channels"][0] == dict(name=Z, level=500, units="m2 s-2")
+    assert saved["info"]["periods"]["test"] == "2001-01-28T00:2001-01-30T18"
+    assert np.array_equal(saved["weights"]["static"], store.static)
+    torch.save(saved | dict(format=2), "newer.pt")
+    Path("cut.pt").write_bytes((trained / "model.pt").read_bytes()[:5000])
+    torch.save(torch.zeros(3), "other.pt")
+    for name, cause in (
+        ("newer.pt", "format 2"),
+        ("cut.pt", "damaged"),
+        ("other.pt", "damaged"),
+        ("none", "no checkpoint"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            model.load(name)
+
+
+# ---- Muon
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 0.06)])
+def test_muon_equals_torch_muon(dtype, tolerance):
+    start = [torch.randn(shape) for shape in [(48, 16), (16, 24), (16, 24), (16, 80), (80, 16)]]
+    ours = [x.clone().requires_grad_() for x in start]
+    theirs = [x.clone().requires_grad_() for x in [*start[0].chunk(3), *start[1:]]]
+    optimisers = (
+        Muon([dict(params=ours[:1], split=3), dict(params=ours[1:])], 0.1, 0.1, dtype=dtype),
+        torch.optim.Muon(theirs, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
+    )
+    for step in range(4):
+        grads = [None if (step, i) == (1, 2) else torch.randn_like(x) for i, x in enumerate(start)]
+        for weight, grad in zip(ours + theirs, [*grads, *grads[0].chunk(3), *grads[1:]], strict=True):
+            weight.grad = None if grad is None else grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    for first, a, b in zip(start, ours, [torch.cat(theirs[:3]), *theirs[3:]], strict=True):
+        assert (a - b).norm() < tolerance * (b - first * 0.99**4).norm()
+
+
+def test_gram_form_equals_the_plain_iteration_on_an_ill_conditioned_matrix():
+    x = torch.linalg.qr(torch.randn(64, 64)).Q * torch.logspace(0, -5, 64) @ torch.randn(1, 64, 300)
+    exact = orthogonalise(x.double())
+    assert (orthogonalise(x) - exact).norm() < 0.01 * exact.norm()
+
+
+# ---- Training
+
+
+def test_loss_equals_a_calculation_by_hand():
+    channels = [Channel(Z, 250, ""), Channel(Z, 750, ""), Channel(T2M, None, ""), Channel(MSL, None, "")]
+    net = Forecaster(Design(dim=16, heads=2), Grid.regular(4, 4), channels, [])
+    net.std.copy_(torch.tensor([2.0, 4, 1, 10]).view(4, 1, 1))
+    truth, wrong = torch.zeros(2, 2, 4, 4, 4)
+    wrong[0, 0], wrong[0, 1], wrong[1, 3] = 2, -12, 20  # 1, 3 and 2 standard deviations, everywhere
+    wrong[1, 2, 0] = 5  # in the cap south of 45 S only
+    cap = (1 - math.sin(math.pi / 4)) / 2
+    rmse = (0.25 * 1 + 0.75 * 3 + 5 * math.sqrt(cap) + 0.1 * 2) / 2
+    assert train.Loss(net, "rmse", [])(wrong, truth).item() == pytest.approx(rmse, abs=1e-5)
+    assert train.Loss(net, "rmse", ["msl=1", "Z=2"])(wrong, truth).item() == pytest.approx(
+        rmse + (2.5 + 1.8) / 2, abs=1e-5
+    )
+    assert train.Loss(net, "l1", [])(wrong, truth).item() == pytest.approx((2.5 + 5 * cap + 0.2) / 2 / 2.1)
+    assert train.Loss(net, "mse", [])(wrong, truth).item() == pytest.approx((0.25 + 6.75 + 25 * cap + 0.4) / 2 / 2.1)
+    train.Loss(net, "rmse", [])(wrong.requires_grad_(), truth).backward()
+    assert wrong.grad.isfinite().all()  # though half of the maps have no error at all
+
+
+@pytest.mark.parametrize("members", [2, 8])
+def test_fair_crps_equals_the_closed_form_for_a_gaussian(members):
+    sigma, z = 2.0, 0.7
+    exact = sigma * (z * math.erf(z / 2**0.5) + 2 * math.exp(-z * z / 2) / (2 * math.pi) ** 0.5 - math.pi**-0.5)
+    assert train.fair_crps(sigma * (torch.randn(400_000, members) - z)).mean().item() == pytest.approx(exact, rel=0.01)
+
+
+def test_schedule_and_curriculum():
+    args = train.Args(lr=2e-4, final_lr=0.01, warmup=None, cooldown=0, rollout=(4, 12))
+    rates = [train.learning_rate(args, step, 75_500) for step in (0, 499, 38_000, 75_499)]
+    assert rates == pytest.approx([4e-7, 2e-4, 1.01e-4, 2e-6], rel=1e-4)
+    assert train.learning_rate(args, 4, 100) == pytest.approx(1e-4)  # the warm-up is a tenth of a short run
+    assert [train.horizon(args, step, 18) for step in range(18)] == [n for n in range(4, 13) for _ in range(2)]
+
+
+def test_each_epoch_has_every_sample_once():
+    order = list(itertools.islice(train.shuffled(np.arange(7), 0, skip=0), 21))
+    assert all(sorted(order[i : i + 7]) == list(range(7)) for i in (0, 7, 14)) and order[:7] != order[7:14]
+    assert list(itertools.islice(train.shuffled(np.arange(7), 0, skip=9), 12)) == order[9:]
+
+
+def test_accumulation_equals_one_large_batch(store):
+    for name, flags in dict(large="--batch-size 6", parts="--batch-size 2 --accum 3").items():
+        run(train, TINY, CPU, flags, "--steps 3 --dropout 0 --drop-path 0 --out", name, "--data", store.path)
+    for a, b in zip(log("large"), log("parts"), strict=True):
+        assert [float(a[key]) for key in ("loss", "grad_norm")] == pytest.approx(
+            [float(b["loss"]), float(b["grad_norm"])], rel=1e-3
+        )
+
+
+@pytest.fixture(scope="session")
+def base_run(store):
+    run(train, TINY, CPU, "--steps 3 --data", store.path, "--out", store.path.parent / "base")
+    return store.path.parent / "base"
+
+
+def first_layer(net):
+    return net.blocks[0].layers[1]
+
+
+ABLATIONS = {
+    "--dim 32": lambda net, _: net.backbone.embed.out_channels == 32,
+    "--depths 1 2 3": lambda net, _: len(net.blocks) == 9,
+    "--window 3": lambda net, _: first_layer(net).attention.windows.size == (3, 3),
+    "--patch 1": lambda net, _: first_layer(net).attention.windows.shape == (16, 32),
+    "--ffn gelu": lambda net, _: first_layer(net).ffn.up.weight.shape == (64, 16),
+    "--mask-poles": lambda net, _: not first_layer(net).attention.windows.allowed.all(),
+    "--position harmonics": lambda net, _: net.backbone.position.in_features == 441,
+    "--no-rope": lambda net, _: not any(isinstance(module, model.Rope) for module in net.modules()),
+    "--dropout 0.2": lambda net, _: {m.p for m in net.modules() if isinstance(m, torch.nn.Dropout)} == {0.2},
+    "--drop-path 0.2": lambda net, _: {block.drop_path for block in net.blocks} == {0.2},
+    "--weight-decay 0.15": lambda _, groups: {group["weight_decay"] for group in groups} == {0.15},
+    "--optimizer adamw": lambda _, groups: [group.get("betas") for group in groups] == [(0.9, 0.95)],
+    "--clock solar": lambda net, _: net.backbone.embed.in_channels == 4 * 6 + 7,
+    "--scaled-head": lambda net, _: net.backbone.head.weight.abs().max() < 0.01,
+    "--tendencies": lambda net, _: net.design.tendencies,
+}
+
+
+@pytest.mark.parametrize("flag", ABLATIONS)
+def test_ablation_flag_trains_and_changes_what_it_says(flag, store, base_run):
+    run(train, TINY, CPU, flag, "--steps 3 --out run --data", store.path)
+
+    def has_change(folder):
+        saved = model.read_checkpoint(Path(folder, "resume.pt"))["optimisers"]
+        return ABLATIONS[flag](model.load(folder), [group for state in saved for group in state["param_groups"]])
+
+    assert has_change("run")
+    assert flag == "--mask-poles" or not has_change(base_run)
+    loss, base_loss = (float(log(folder)[-1]["val_loss"]) for folder in ("run", base_run))
+    assert math.isfinite(loss) and loss != base_loss
+
+
+def test_training_learns(trained):
+    last = log(trained)[-1]
+    assert float(last["val_loss"]) < 0.5 * float(last["val_persistence"])
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, dict(arch="fuxi", depths=(2,)), train.TUNED | dict(noise=4, ensemble=2, loss="crps")]
+)
+def test_a_step_runs_on_the_meta_device(flags, store, monkeypatch):
+    monkeypatch.setattr(train, "pick_device", lambda _: torch.device("meta"))
+    settings = dict(dim=16, heads=2, depths=(1, 0, 1, 0, 1), mask_poles=True, accum=1, drop_path=0) | flags
+    args = train.Args(**train.PAPER | settings, device=None, precision=None, compile=None, low_memory=True)
+    net = Forecaster(train.design_of(args), GRID, store.channels, store.statics)
+    trainer = train.Trainer(net, args)
+    loss, _ = trainer.gradient(store.batches([np.arange(12).reshape(2, 6)], torch.device("meta")), 0)
+    trainer.update(1e-3)
+    assert loss.is_meta and all(weight.grad.is_meta for weight in net.parameters())
+    assert all(buffer.is_meta for buffer in trainer.buffers())
+
+
+def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
+    clean = weather(60)
+    changed = clean.copy(deep=True)
+    changed[MSL][54:] += 4000
+    for name, dataset in dict(clean=clean, changed=changed).items():
+        convert(dataset, name=name)
+        run(train, TINY, CPU, "--recipe tuned --epochs 1 --batch-size 16 --data", name, "--out", f"{name}-run")
+        run(evaluate, f"{name}-run --lead-hours 6")
+    assert same_weights("clean-run", "changed-run")
+    assert log("clean-run")[-1]["val_loss"] == log("changed-run")[-1]["val_loss"]
+    bias = [
+        xr.load_dataset(f"{n}-run/scores/scores.nc").bias.sel(model="climatology", channel="msl")
+        for n in ("clean", "changed")
+    ]
+    assert np.allclose(bias[0] - bias[1], 4000, atol=0.1)
+    past = as_frames(clean)[:48].astype(np.float64)
+    assert np.allclose(weights("clean-run")["mean"][:4, 0, 0], past.mean((0, 2, 3)), rtol=1e-6)
+    assert np.allclose(weights("clean-run")["std"][:4, 0, 0], past.std((0, 2, 3)), rtol=1e-5)
+    assert np.allclose(
+        weights("clean-run")["change"][:, 0, 0], np.sqrt((np.diff(past, axis=0) ** 2).mean((0, 2, 3))), rtol=1e-4
+    )
+
+
+def store_of_times(times, values=None):
+    values = np.zeros((len(times), 1, 2, 2)) if values is None else values
+    data.create_store(Path("dates"), Grid.regular(2, 2), [Channel("x", None, "1")], {})
+    data.append(Path("dates"), [(times, values.astype(np.float32))])
+    return Store("dates")
+
+
+@pytest.mark.parametrize(
+    ("years", "train_flag", "val_flag", "expected"),
+    [
+        ("1977:2022", None, None, ("1979:2019", "2021", "2020")),
+        ("2015:2021", None, None, ("2015:2019", "2021", "2020")),
+        ("2001:2010", None, None, ("2001:2008", "2009", "2010")),
+        ("2015:2022", "2000:2017", None, ("2015:2017", "2021", "2020")),
+        ("2015:2022", None, "2019", ("2015:2018", "2019", "2020")),
+        ("2015:2022", "2015:2020", "2021", ("2015:2020", "2021", "2022")),
+        ("2001:2010", "2001:2006", None, ("2001:2006", "2007:2008", "2009:2010")),
+        ("2001:2010", "2001:2009", "2010", ("2001:2009", "2010", None)),
+    ],
+)
+def test_default_periods(years, train_flag, val_flag, expected):
+    store = store_of_times(data.hours(np.arange(years[:4], str(int(years[5:]) + 1), dtype="datetime64[Y]")))
+    assert list(data.split(store, train_flag, val_flag).values()) == [text and store.period(text) for text in expected]
+
+
+def test_periods_include_both_ends_whole():
+    assert str(Period.parse("2020")) == "2020-01-01T00:2020-12-31T23"
+    assert str(Period.parse("2019-12:2020-02-29")) == "2019-12-01T00:2020-02-29T23"
+    for text in "2020:2019", "20", "2021-02-29", "2020:", "2019:2020:2021":
+        with pytest.raises(UserError, match="period"):
+            Period.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data nowhere", "no store at nowhere"),
+        ("--train 1990", "holds nothing of 1990"),
+        ("--train 2001-01-01:2001-01-20 --val 2001-01-20", "overlaps"),
+        ("--train 2001-01-01", "no 5 consecutive frames"),
+        ("--dim 20", "multiple of"),
+        ("--depths 1 2", "3 or 5"),
+        ("--loss-weights rain=1", "no rain"),
+        ("--loss-weights msl", "loss-weights"),
+        ("--rollout 5:2", "rollout"),
+        ("--epochs 2", "not both"),
+        ("--lr nan", "at least"),
+        ("--device tpu", "no device"),
+        ("--dim 65536", "GiB.*--low-memory"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_run(flags, cause, store):
+    with pytest.raises(UserError, match=cause):
+        run(train, TINY, "--steps 1 --out run --data", store.path, flags)
+    assert not Path("run").exists()
+
+
+def test_scripts_fail_in_one_line_and_training_never_imports_netcdf4(store):
+    Path("netCDF4.py").write_text("raise SystemExit('imported netCDF4')")
+    good = spawn("train.py", TINY, "--steps 1 --data", store.path, env=dict(PYTHONPATH=str(Path.cwd())))
+    bad = spawn("data.py", "nowhere.nc")
+    assert (bad.communicate()[0], bad.returncode) == ("error: there is no file or folder nowhere.nc\n", 1)
+    assert "saved runs/" in good.communicate()[0]
+
+
+def test_the_demo_is_marked_synthetic_throughout(monkeypatch, capsys):
+    monkeypatch.setattr(toy, "SPIN_UP", 4)
+    monkeypatch.setattr(toy, "FRAMES", 100)
+    run(train, "--steps 2")
+    assert "demo" in capsys.readouterr().out.splitlines()[0]
+    run(distill, "--student-blocks 6 --steps 1 --out runs/student")
+    run(distill, "--student-blocks 2 --steps 1 --out runs/second")  # from the teacher again, not from the student
+    assert "student" not in model.load("runs/second").info["settings"]["teacher"].rpartition("/")[2]
+    capsys.readouterr()
+    run(evaluate)
+    assert "SYNTHETIC" in capsys.readouterr().out
+    run(forecast, "runs/second datasets/toy --lead-hours 6 --out f.nc")
+    assert Store("datasets/toy").synthetic and model.load("runs/second").info["synthetic"]
+    assert xr.load_dataset("runs/second/scores/scores.nc").synthetic == xr.load_dataset("f.nc").synthetic == 1
+    assert all("synthetic" in line for line in Path("runs/second/scores/scores.csv").read_text().splitlines()[1:])
+
+
+def test_toy_planet_moves_a_rossby_wave_at_its_textbook_speed():
+    planet, state = toy.Planet(0), np.zeros((2, 22, 22), complex)
+    planet.background = planet.analyse(2 * toy.SPIN * planet.mu * np.ones((1, 1, 64)))[0]
+    state[0, 3, 5] = 1
+    rate = planet.tendency(state, 0.0)[0, 3, 5] - planet.tendency(0 * state, 0.0)[0, 3, 5]
+    assert rate.imag == pytest.approx(2 * toy.SPIN * 3 / (5 * 6))
+
+
+def test_toy_planet_is_chaotic_and_no_shift_or_date_predicts_it():
+    planet, twin = toy.Planet(0), toy.Planet(0)
+    list(planet.frames(toy.SPIN_UP))
+    twin.state = planet.state * np.array([1.001, 1])[:, None, None]
+    frames, other = (np.stack(list(p.frames(280))) for p in (planet, twin))
+
+    def error(a, b):
+        return np.sqrt(((a - b) ** 2 * planet.grid.area()).mean((0, 2, 3)))
+
+    climate = error(frames, frames.mean(0))
+    assert (error(frames[:4], other[:4]) < 0.02 * climate).all()
+    assert (error(frames[-20:], other[-20:]) > 0.3 * climate).all()  # on the same dates
+    by_shift = [error(frames[4:], np.roll(frames[:-4], shift, -1)) for shift in range(-16, 17)]
+    assert (np.min(by_shift, 0) > 0.7 * climate).all()
+
+
+# ---- Fine-tuning
+
+
+def peak_saved_bytes(net, steps):
+    """The most memory that autograd holds at once, in a rollout's forward and backward passes."""
+    frames = torch.randn(1, 4 + steps, 2, 17, 32)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        train.rollout_loss(net, train.Loss(net, "rmse", []), frames, torch.zeros(1, 4 + steps, dtype=int)).backward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    net.zero_grad()
+    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+
+
+def test_twelve_steps_take_under_twice_the_memory_of_one():
+    net = small(depths=(1, 0, 0, 0, 1))
+    assert peak_saved_bytes(net, 12) < 2 * peak_saved_bytes(net, 1)
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_recomputed_rollout_has_the_gradient_of_a_plain_one(low_memory):
+    net, frames = small(dropout=0.2, drop_path=0.3), torch.randn(1, 7, 2, 17, 32)
+    loss, times = train.Loss(net, "rmse", []), 6 * torch.arange(7)[None]
+    torch.manual_seed(1)
+    history = list(frames[:, :4].unbind(1))
+    for step in range(3):
+        history.append(net(times[:, 3 + step], None, *history[-4:]))
+    (sum(loss(history[i], frames[:, i]) for i in (4, 5, 6)) / 3).backward()
+    plain = {name: weight.grad for name, weight in net.named_parameters() if weight.grad is not None}
+    net.zero_grad()
+    for block in net.blocks:
+        block.recompute = low_memory
+    torch.manual_seed(1)
+    train.rollout_loss(net, loss, frames, times).backward()
+    assert all(torch.allclose(net.get_parameter(name).grad, grad, atol=1e-6) for name, grad in plain.items())
+
+
+def test_rollout_fine_tuning_has_the_papers_defaults():
+    years = np.arange("2005", "2022", dtype="datetime64[Y]")
+    times = np.concatenate([data.hours(year + 1) - 6 * np.arange(17, 0, -1) for year in years])
+    convert(xr.concat([weather(17, data.dates(t))[[MSL]] for t in times[::17]], "time"))
+    run(train, "--data store --dim 16 --heads 2 --depths 0 0 1 --steps 1 --out parent", CPU)
+    run(train, "--init-from parent --rollout 4:12 --out child", CPU)
+    info = model.load("child").info
+    assert [period[:4] + period[14:18] for period in info["periods"].values()] == ["20072019", "20212021", "20202020"]
+    rows = log("child")
+    assert len(rows) == int(rows[-1]["samples"]) == 13 * 2  # one epoch at batch 1
+    assert float(rows[0]["lr"]) == pytest.approx(2e-6) and float(rows[-1]["lr"]) < 2e-8
+    assert sorted({int(row["horizon"]) for row in rows}) == list(range(4, 13))
+    with pytest.raises(UserError, match="trained on 2005"):  # the parent's years count too
+        run(evaluate, "child --test 2006 --lead-hours 6")
+
+
+@pytest.mark.parametrize("parent", ["trained", "trained_fuxi"])
+def test_an_added_variable_leaves_the_first_forecast_unchanged(parent, request):
+    parent = request.getfixturevalue(parent)
+    dataset = weather(60, seed=5)
+    dataset["temperature"] = (dataset[Z] / 1000 + 220).assign_attrs(units="K")  # sorts between the old channels
+    dataset["slor"] = dataset.land_sea_mask / 3
+    wider = convert(dataset)
+    run(train, CPU, "--data store --steps 1 --lr 0 --out child --init-from", parent)
+    old, new, past = model.load(parent), model.load("child"), wider.read(np.arange(4)[None])
+    columns, forecast = wider.columns(old.channels), step_once(new, past)
+    assert torch.equal(new.mean[columns], old.mean[:4]) and torch.equal(new.std[columns], old.std[:4])
+    assert ((forecast[:, columns] - step_once(old, past[:, :, columns])).abs() < 1e-4 * old.scale).all()
+    assert torch.equal(forecast[:, 2:4], past[:, -1, 2:4])
+
+
+def test_a_dropped_variable_leaves_the_others_their_weights(trained):
+    convert(weather(60).drop_vars(T2M))
+    run(train, CPU, "--data store --steps 1 --lr 0 --out child --init-from", trained)
+    old, new = weights(trained), weights("child")
+    assert torch.equal(new["backbone.head.weight"], old["backbone.head.weight"][:, [0, 1, 3]])
+    assert torch.equal(
+        new["backbone.embed.weight"], old["backbone.embed.weight"][:, [i for i in range(31) if i not in (2, 8, 14, 20)]]
+    )
+    with pytest.raises(UserError, match="--dim 16"):
+        run(train, "--dim 32 --init-from", trained)
+
+
+def test_an_ensemble_starts_at_its_parent_and_combines_with_rollouts(trained, store):
+    run(train, CPU, "--ensemble 2 --rollout 2:2 --steps 1 --lr 0 --out child --init-from", trained)
+    parent, child, past = model.load(trained), model.load("child"), store.read(np.arange(4)[None].repeat(2, 0))
+    members, single = step_once(child, past), step_once(parent, past)
+    assert not torch.equal(members[0], members[1])
+    assert ((members - single) / parent.change).square().mean().sqrt() < 0.05
+    assert child.info["settings"]["loss"] == "crps"
+
+
+# ---- Long runs
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("kind", ["pretraining", "rollout", "distillation"])
+def test_a_killed_run_resumes_to_the_same_bits(kind, store, base_run, capsys):
+    script, *flags = {
+        "pretraining": (train, TINY, "--steps 24 --data", store.path),
+        "rollout": (train, "--rollout 1:3 --steps 15 --lr 1e-3 --init-from", base_run),
+        "distillation": (distill, "--student-blocks 3 --recipe paper --lr 1e-3 --steps 24 --teacher", base_run),
+    }[kind]
+    flags += [CPU, "--save-every 4 --val-every 1000"]
+    process = spawn(f"{script.__name__}.py", *flags, "--out broken")
+    wait_for(lambda: Path("broken/log.csv").exists() and len(log("broken")) >= 6, process)
+    process.kill()
+    process.communicate()
+    run(script, *flags, "--out whole")
+    assert model.load("broken/resume.pt").info["step"] < len(log("whole"))
+    run(script, *flags, "--out broken --resume")
+    assert "resuming from step" in capsys.readouterr().out and same_weights("whole", "broken")
+    assert [row["loss"] for row in log("whole")] == [row["loss"] for row in log("broken")]
+
+
+def at_step(monkeypatch, steps, action):
+    """Have `action(loss)` replace the loss in these steps."""
+    forward = train.Trainer.forward
+
+    def faulty(self, frames, times, step):
+        loss = forward(self, frames, times, step)
+        return action(loss) if step in steps else loss
+
+    monkeypatch.setattr(train.Trainer, "forward", faulty)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(signum, store, base_run, monkeypatch):
+    at_step(monkeypatch, [1], lambda loss: signal.raise_signal(signum) or loss)
+    with pytest.raises(SystemExit, match="saved at step 2"):
+        run(train, TINY, CPU, "--steps 3 --out run --data", store.path)
+    run(train, CPU, "--resume --out run")
+    assert same_weights("run", base_run)
+
+
+def test_a_run_is_saved_by_the_clock(store, monkeypatch):
+    assert train.SAVE_SECONDS <= 1800
+    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
+    at_step(monkeypatch, [2], lambda loss: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        run(train, TINY, "--steps 3 --out run --data", store.path)
+    assert model.load("run").info["step"] == 2
+
+
+def test_a_non_finite_step_is_skipped_and_many_stop_the_run(store, monkeypatch):
+    at_step(monkeypatch, [1, *range(4, 99)], lambda loss: loss * math.nan)
+    run(train, TINY, "--steps 4 --out few --data", store.path)
+    assert [row["skipped"] for row in log("few")] == ["0", "1", "1", "1"]
+    with pytest.raises(UserError, match="10 steps in a row"):
+        run(train, TINY, "--steps 30 --save-every 6 --out many --data", store.path)
+    for folder in "few", "many":
+        saved = model.read_checkpoint(f"{folder}/resume.pt")
+        moments = [x for state in saved["optimisers"] for entry in state["state"].values() for x in entry.values()]
+        assert all(x.isfinite().all() for x in [*saved["weights"].values(), *moments])
+
+
+@pytest.fixture
+def disk_limit():
+    """A function that makes writes fail beyond a file size, as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or before[0], before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(store, base_run, monkeypatch, disk_limit):
+    with monkeypatch.context() as patch:
+        at_step(patch, [1], lambda loss: disk_limit(200_000) or loss)
+        with pytest.raises(UserError, match="disk full"):
+            run(train, TINY, CPU, "--steps 3 --save-every 1 --out run --data", store.path)
+    disk_limit(None)
+    assert sorted(os.listdir("run")) == ["log.csv", "model.pt", "resume.pt"]
+    run(train, CPU, "--resume --out run")
+    assert same_weights("run", base_run)
+
+
+def test_a_run_is_never_overwritten_or_resumed_as_another(store, base_run):
+    shutil.copytree(base_run, "run")
+    convert(weather(120, seed=1), name="other")
+    causes = {
+        "": "already holds a run",
+        "--resume --lr 1": "--lr 0.003, not 1",
+        "--resume --data other": "not the store",
+    }
+    for flags, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            run(train, "--out run", flags)
+    with data.locked(Path("run")), pytest.raises(UserError, match="another process"):
+        run(train, "--out run --resume")
+    assert store_bytes("run") == store_bytes(base_run)
+    run(train, TINY, CPU, "--steps 3 --resume --out new --data", store.path)  # a requeued job's first start
+    assert same_weights("new", base_run)
+
+
+def test_running_out_of_memory_names_the_flags():
+    with pytest.raises(SystemExit, match=r"out of memory.*--batch-size.*--low-memory"):
+        data.command(lambda: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), False), ((8, 0), True)])
+def test_cards_without_bfloat16_use_float32(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(Forecaster, "to", lambda self, _: self)
+    assert small().place(torch.device("cuda")).autocast is expected
+
+
+def two_processes(script, *flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    shared = dict(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="2", GLOO_SOCKET_IFNAME=socket.if_indextoname(1)
+    )
+    processes = [spawn(script, CPU, *flags, env=shared | dict(RANK=rank, LOCAL_RANK=rank)) for rank in "01"]
+    outputs = [process.communicate(timeout=200)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    assert "cpu x 2" in outputs[0] and "periods" not in outputs[1]
+
+
+def test_two_processes_match_one(store):
+    flags = TINY, "--steps 4 --accum 3 --dropout 0 --drop-path 0 --data", store.path
+    two_processes("train.py", *flags, "--out two")
+    run(train, CPU, *flags, "--out one")
+    for key in "loss", "grad_norm", "samples":
+        assert [float(row[key]) for row in log("two")] == pytest.approx(
+            [float(row[key]) for row in log("one")], rel=1e-3
+        )
+    assert all(
+        torch.allclose(a, b, atol=2e-4) for a, b in zip(weights("one").values(), weights("two").values(), strict=True)
+    )
+
+
+@pytest.mark.parametrize("script", ["train.py", "distill.py"])
+def test_two_processes_train_with_dropped_layers(script, base_run):
+    flags = "--rollout 1:2 --init-from" if script == "train.py" else "--student-blocks 3 --recipe paper --teacher"
+    two_processes(
+        script, flags, base_run, "--steps 8 --batch-size 1 --accum 4 --lr 3e-3 --drop-path 0.5 --low-memory --out run"
+    )
+    assert [row["skipped"] for row in log("run")] == ["0"] * 8
+    assert float(log("run")[-1]["loss"]) < 1.5 * float(log("run")[0]["loss"])
+    assert not torch.equal(weights("run")["backbone.head.weight"], weights(base_run)["backbone.head.weight"])
+
+
+# ---- Speed
+
+
+@pytest.mark.parametrize("changes", [{}, dict(arch="fuxi", depths=(2,), mask_poles=True)])
+def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    device = model.pick_device(None)
+    net = small(**dict(depths=(0, 2, 0, 0, 0), dim=32, drop_path=0.3) | changes).place(device, "float32")
+    frames, times = torch.randn(2, 7, 2, 17, 32, device=device), torch.zeros(2, 7, dtype=int, device=device)
+
+    def loss_and_gradient(steps):
+        torch.manual_seed(steps)
+        net.zero_grad()
+        loss = train.rollout_loss(net, train.Loss(net, "rmse", []), frames[:, : net.history + steps], times)
+        loss.backward()
+        return loss.item(), torch.cat([w.grad.flatten() for w in net.parameters() if w.grad is not None])
+
+    expected = [loss_and_gradient(steps) for steps in (1, 2, 3)]
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    net.place(device, "bfloat16").compile_layers(backend=counter, fullgraph=True)
+    for steps, (loss, gradient) in zip((1, 2, 3), expected, strict=True):
+        ours = loss_and_gradient(steps)
+        assert ours[0] == pytest.approx(loss, rel=0.01) and (ours[1] - gradient).norm() < 0.03 * gradient.norm()
+    assert counter.frame_count == 2  # one plain layer and one shifted, for all blocks and rollouts
+
+
+def test_bench_reports_both_paths(capsys):
+    run(bench, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --batch-size 2 --accum 1 --repeats 1 --no-compile")
+    rows = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
+    for rate, hours in zip(rows["samples/s"], rows["hours for the paper's 1.2M samples"], strict=True):
+        assert float(hours) == pytest.approx(1.2e6 / 3600 / float(rate), abs=0.06, rel=0.01)
+    assert len(set(rows["parameters"])) == 1 and len(rows["parameters"]) == 2
+
+
+# ---- Distillation
+
+
+def test_anchors():
+    assert distill.default_anchors(6, 48) == [8, 16, 24, 32, 40, 48]
+    assert distill.default_anchors(6, 11) == [2, 4, 6, 8, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("teacher", "blocks", "depths"),
+    [
+        ("trained", 6, (0, 2, 1, 2, 1)),
+        ("trained", 4, (0, 1, 1, 1, 1)),
+        ("trained", 1, (0, 0, 0, 0, 1)),
+        ("trained_fuxi", 3, (3,)),
+    ],
+)
+@pytest.mark.parametrize("recipe", ["", "--recipe paper --start regression --drop-path 0.5"])
+def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, request, capsys):
+    run(
+        distill,
+        recipe,
+        f"--student-blocks {blocks} --steps 2 --out student --teacher",
+        request.getfixturevalue(teacher),
+    )
+    assert "validation RMSE, z500" in capsys.readouterr().out
+    assert model.load("student").design.depths == depths
+    run(evaluate, "student --lead-hours 6")
+    run(train, "--init-from student --rollout 2:2 --steps 1 --out longer")
+    run(distill, "--teacher longer --student-blocks 1 --steps 1 --out smaller")
+    assert len(model.load("smaller").blocks) == 1 and log("smaller")[-1]["skipped"] == "0"
+
+
+@pytest.mark.parametrize(("teacher", "blocks"), [("trained", 11), ("trained_fuxi", 8)])
+def test_a_student_with_every_block_starts_as_its_teacher(teacher, blocks, request):
+    teacher = request.getfixturevalue(teacher)
+    run(distill, f"--student-blocks {blocks} --steps 1 --lr 0 --out student --teacher", teacher)
+    assert same_weights("student", teacher)
+
+
+def test_the_papers_loss_equals_a_calculation_by_hand(trained, store):
+    run(distill, "--student-blocks 6 --recipe paper --steps 1 --out student --teacher", trained)
+    teacher, student = model.load(trained), model.load("student")
+    args = train.Args(**student.info["settings"])
+    assert (args.lr, args.optimizer, args.start) == (5e-6, "adamw", "random")
+    frames, times = store.read(np.arange(5)[None]), torch.tensor(store.times[None, :5])
+    features = {}
+    for net in teacher, student:
+        for i, block in enumerate(net.blocks, 1):
+            block.register_forward_hook(lambda _, x, y, key=(net, i): features.update({key: y.detach().numpy()}))
+    total = distill.distillation_loss(student, teacher, args, train.Loss(student, "mse", []), frames, times, 138)
+
+    def normed(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    pairs = zip(range(1, 7), (2, 4, 6, 8, 10, 11), (1, 0.8, 0.6, 0.4, 1, 1), strict=True)
+    matching = (
+        sum(w * np.mean((normed(features[student, i]) - normed(features[teacher, j])) ** 2) for i, j, w in pairs) / 6
+    )
+    error = ((distill.one_step(student, frames, times) - frames[:, 4]) / student.scale).detach().numpy()
+    forecasting = (error**2 * GRID.area()).mean((0, 2, 3)) @ [500 / 1350, 850 / 1350, 1, 0.1] / 2.1
+    assert total.item() == pytest.approx(forecasting + 0.005007 * matching, rel=1e-3)
+    total.backward()
+    assert all(weight.grad is None for weight in teacher.parameters())
+
+
+@pytest.mark.parametrize("rows", [16, 17])
+@torch.no_grad()
+def test_regression_start_recovers_a_linear_teacher(rows):
+    store = convert(weather(40, grid=Grid.regular(32, rows))[[T2M, MSL]])
+    teacher, student = (small(store.grid, dim=32, clock="none") for _ in range(2))
+    teacher.backbone.forward = lambda maps, _, net=teacher.backbone: net.head(
+        net.embed(maps) - net.embed.bias[:, None, None]
+    )
+    teacher.backbone.head.bias.zero_()
+    for net in teacher, student:
+        net.mean[:, 0, 0], net.std[:, 0, 0] = torch.tensor([280, 101000]), torch.tensor([15, 1200])
+    student.info["periods"] = dict(train="2001-01-01:2001-01-08")
+    distill.regression_start(student, teacher, store)
+    past = store.read(np.arange(35, 39)[None])
+    taught, copied = ((step_once(net, past) - past[:, -1]) / teacher.scale for net in (teacher, student))
+    assert (taught - copied).norm() < (0.02 if rows == 16 else 0.2) * taught.norm()  # 17 rows make patches overlap
+
+
+# ---- Scores
+
+
+def test_area_weights():
+    area = Grid.regular(240, 121).area()
+    assert (area[0, 0], area[60, 0]) == pytest.approx((0.00518318, 1.58384106), abs=1e-8)
+
+
+def csv_scores(folder):
+    with Path(folder, "scores.csv").open() as file:
+        reader = csv.reader(file)
+        assert next(reader) == ["model", "variable", "level", "region", "lead_hours", "metric", "value"]
+        return {tuple(row[:-1]): float(row[-1]) for row in reader}
+
+
+def test_persistence_on_real_era5_equals_weatherbench_x(real):
+    run(data, real / "era5-winter", "--out winter")
+    run(
+        evaluate, "persistence --data winter --train 2025-12-01:2026-01-24 --test 2026-02-01:2026-02-14 --lead-hours 24"
+    )
+    ours = csv_scores("scores")
+    with (real / "scores/persistence_msl_era5-winter.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 16
+    for row, metric in itertools.product(rows, ("rmse", "mae", "bias", "acc")):
+        scale = float(row["rmse" if metric == "bias" else metric])
+        assert (
+            abs(ours["persistence", MSL, "", row["region"], row["lead_hours"], metric] - float(row[metric]))
+            < 1e-4 * scale
+        )
+
+
+def area_mean(x):
+    return x.weighted(xr.DataArray(GRID.area()[:, 0], dims="latitude")).mean(("latitude", "longitude"))
+
+
+def test_baselines_equal_xarray(store, capsys):
+    run(
+        evaluate,
+        "persistence --test 2001-01-26:2001-01-30 --train 2001-01-01:2001-01-20 --lead-hours 24 --data",
+        store.path,
+    )
+    assert "8 starts, to 24 h; 2 more" in capsys.readouterr().out
+    ours, field = csv_scores("scores"), weather(120)[Z].sel(level=850).astype(float)
+    climate, guess, truth = (
+        field[:80].mean("time"),
+        field[100:116:2].drop_vars("time"),
+        field[103:119:2].drop_vars("time"),
+    )
+    europe = (field.latitude >= 35) & (field.latitude <= 75) & ((field.longitude <= 42.5) | (field.longitude >= 347.5))
+    for region, mask in {"global": True, "europe": europe}.items():
+        error, a, b = ((x - y).where(mask) for x, y in [(guess, truth), (guess, climate), (truth, climate)])
+        square, mae, bias, ab, aa, bb = (
+            area_mean(x).mean().item() for x in (error**2, abs(error), error, a * b, a * a, b * b)
+        )
+        for metric, value in dict(rmse=square**0.5, mae=mae, bias=bias, acc=ab / (aa * bb) ** 0.5).items():
+            assert ours["persistence", Z, "850", region, "18", metric] == pytest.approx(
+                value, rel=1e-3, abs=0.01 * (metric == "bias")
+            )
+        assert ours["climatology", Z, "850", region, "18", "rmse"] == pytest.approx(bb**0.5, rel=1e-4)
+    assert ("climatology", Z, "850", "global", "18", "acc") not in ours
+    kept = xr.load_dataset("scores/scores.nc").sel(model="persistence", shown="z850", channel="z850", lead_hours=18)
+    assert np.allclose(kept.rmse_by_start, np.sqrt(area_mean((guess - truth) ** 2)), rtol=1e-4)
+    assert np.allclose(kept.bias_map, (guess - truth).mean("time"), atol=0.05)
+    variance = area_mean((truth - area_mean(truth).mean()) ** 2).mean()
+    assert np.allclose(kept.truth_std.sel(region="global") ** 2, variance, rtol=1e-4)
+    assert kept.truth_spectrum[2].item() == pytest.approx((900 * 0.4) ** 2 / 2, rel=1e-4)  # the wave with two crests
+
+
+def test_smoothed_climatology_equals_a_plain_loop():
+    times = np.arange(data.hours("2003"), data.hours("2006"), 6)
+    values = np.random.default_rng(0).normal(size=(len(times), 1, 2, 2))
+    store = store_of_times(times, values)
+    moments = [time.timetuple() for time in data.dates(times).tolist()]
+    for _ in "computed", "cached":
+        climatology = evaluate.Climatology(store, np.arange(len(times)))
+        for when, day, hour in ("2020-01-03T06", 3, 6), ("2020-12-31T18", 366, 18), ("2021-07-01T00", 182, 0):
+            apart = np.array([min(abs(m.tm_yday - day), 366 - abs(m.tm_yday - day)) for m in moments])
+            window = np.maximum(0, 1 - apart / 30) * [m.tm_hour == hour for m in moments]
+            assert np.allclose(climatology.at(data.hours([when]))[0], np.average(values, 0, window), atol=1e-4)
+
+
+def test_dates_that_a_model_trained_on_need_a_flag(trained):
+    with pytest.raises(UserError, match="--allow-seen"):
+        run(evaluate, trained, "--test 2001-01-10 --lead-hours 6 --out scores")
+    run(evaluate, trained, "--test 2001-01-10 --lead-hours 6 --out scores --allow-seen")
+    assert xr.load_dataset("scores/scores.nc").starts == 2
+
+
+def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained, trained_fuxi):
+    names = "=1+1", "a$b^$,c"
+    for name, folder in zip(names, (trained, trained_fuxi), strict=True):
+        shutil.copytree(folder, name)
+    run(evaluate, *names, "--test 2001-01-26:2001-01-30 --lead-hours 12 --out both")
+    run(evaluate, names[1], "--test 2001-01-26:2001-01-30 --lead-hours 12 --out one")
+    both, one = csv_scores("both"), csv_scores("one")
+    assert {key[0] for key in both} == {"'=1+1", "a$b^$,c", "persistence", "climatology"}
+    assert all(both[key] == value for key, value in one.items())
+    assert evaluate.read_reference(Path("both/scores.csv"), "=1+1").name == "=1+1"
+    run(plot, "both --region europe")
+    assert sorted(file.stem for file in Path("both/plots").iterdir()) == [
+        "bias",
+        "cost",
+        "daily",
+        "rmse",
+        "skill",
+        "spectra",
+        "variability",
+    ]
+
+
+def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkeypatch, capsys):
+    forward, bad = Forecaster.forward, int(data.hours("2001-01-28T18"))
+
+    def faulty(self, time, *rest):
+        return forward(self, time, *rest).where(time[:, None, None, None] != bad, math.inf)
+
+    monkeypatch.setattr(Forecaster, "forward", faulty)
+    run(evaluate, trained, "--lead-hours 12 --out scores")
+    assert "NOT FINITE: 1 of 5 forecasts by otter, the first at 12 h" in capsys.readouterr().out
+    assert {key[4] for key in csv_scores("scores") if key[0] == "otter"} == {"6"}
+
+
+def test_spread_and_skill_agree_for_a_calibrated_ensemble():
+    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], 1, torch.device("cpu"))
+    draws = 3 * torch.randn(200, 4, 1, 17, 32)
+    scorer.add(0, [draws[:, 1:]], draws[:, 0], torch.zeros(200, 1, 17, 32))
+    scores = scorer.dataset(12 * np.arange(200)).sel(region="global")
+    expected = [1, 3 / math.pi**0.5, 3 * (4 / 3) ** 0.5]
+    assert [scores[name].item() for name in ("spread_skill", "crps", "rmse")] == pytest.approx(expected, rel=0.01)
+
+
+MADE_UP = """model,truth,variable,level,lead_hours,rmse
+HRES,era5,geopotential,500,24,1
+HRES,hres_t0,geopotential,500,24,50
+HRES,hres_t0,geopotential,500,72,100
+HRES,hres_t0,geopotential,850,24,1
+HRES,hres_t0,2m_temperature,,24,0.5
+HRES,hres_t0,2m_temperature,,72,2.0
+"""
+
+
+def made_up_reference(form):
+    if form in ("hours", "timedelta"):
+        leads = np.array([24, 72]) * (1 if form == "hours" else np.timedelta64(3600 * 10**9, "ns"))
+        z = np.array([[[9, 9], [9, 9]], [[50, 1], [100, 1]]], float)
+        variables = {
+            f"rmse.{Z}": (("region", "lead_time", "level"), z),
+            f"rmse.{T2M}": (("region", "lead_time"), [[9, 9], [0.5, 2.0]]),
+            f"acc.{T2M}": (("region", "lead_time"), np.ones((2, 2))),
+        }
+        path = Path("hres_vs_hres_t0_32x17_2001.nc")
+        xr.Dataset(variables, dict(region=["tropics", "global"], lead_time=leads, level=[500, 850])).to_netcdf(path)
+        return path
+    spreadsheet = (
+        "\ufeffMy table\r\n\r\n" + MADE_UP.replace(",", ";").replace(".", ",").replace("\n", "\r\n") + ";;;;;\r\n"
+    )
+    Path("reference.csv").write_text(spreadsheet if form == "spreadsheet" else MADE_UP, "utf-8")
+    return Path("reference.csv")
+
+
+@pytest.mark.parametrize("form", ["csv", "spreadsheet", "hours", "timedelta"])
+def test_skill_score_equals_a_calculation_by_hand(form, store):
+    ours = [[40, 60, 90], [7, 7, 7], [0.6, 1, 1], [7, 7, 7]]  # z500, z850, t2m and msl at 24, 48 and 72 h
+    coords = dict(model=["run"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72])
+    scores = xr.DataArray(np.reshape(ours, (1, 4, 1, 3)), coords).to_dataset(name="rmse")
+    reference = evaluate.read_reference(made_up_reference(form), None)
+    evaluate.add_skill(scores, reference.name, evaluate.comparison(reference, store.channels, [24, 48, 72]))
+    # At 24 h: (1 - 40/50 + 1 - 0.6/0.5) / 2 = 0. At 72 h: (1 - 90/100 + 1 - 1/2) / 2 = 0.3. z850 is no headline.
+    assert scores.skill.values[0] == pytest.approx([0, math.nan, 0.3], nan_ok=True)
+    table = evaluate.skill_table(scores)
+    assert "averaged over z500 t2m" in table and table.split()[-2:] == ["+30.00%", "+15.00%"]
+
+
+def test_skill_against_another_run_and_refusals(trained, trained_fuxi, capsys):
+    run(evaluate, trained_fuxi, "--lead-hours 24 --out base")
+    for reference in "base", "base/scores.csv":
+        run(evaluate, trained, trained_fuxi, "--lead-hours 24 --reference", reference)
+        assert "6-24 h is the mean over 6, 12, 18, 24 h" in capsys.readouterr().out
+        assert np.allclose(xr.load_dataset("scores/scores.nc").skill.sel(model="fuxi"), 0)
+    for name, cause in ("x_240x121_2001.nc", "240x121 grid"), ("x_32x17_2020.nc", "covers 2020, not 2001"):
+        with pytest.raises(UserError, match=cause):
+            run(evaluate, trained, "--lead-hours 24 --reference", made_up_reference("hours").rename(name))
+    for text, cause in (
+        (MADE_UP + "HRES,hres_t0,z,500,24,51", "two RMSEs"),
+        (MADE_UP + "HRES,hres_t0,z,500,48,1,5", "line 8"),
+    ):
+        Path("bad.csv").write_text(text)
+        with pytest.raises(UserError, match=cause):
+            evaluate.read_reference(Path("bad.csv"), None)
+
+
+def test_published_table_gives_hres_on_its_own_analysis(real):
+    path = real / "scores/weatherbench2_rmse_240x121_2020.csv"
+    reference = evaluate.read_reference(path, None)
+    assert (reference.name, reference.grid, len(reference.rmse)) == ("IFS-HRES:hres_t0", "240x121", 10)
+    assert evaluate.read_reference(path, "GraphCast").rmse[Z, 500, 24] == 39.769
+
+
+# ---- Forecasts and pictures
+
+
+@pytest.mark.parametrize("folder", ["trained", "trained_fuxi", "ensemble"])
+def test_rmse_from_forecast_files_equals_evaluates(folder, request):
+    folder, truth = request.getfixturevalue(folder), weather(120)
+    members = "--members 3 --seed 7" if folder.name == "ensemble" else ""
+    run(evaluate, folder, members, "--test 2001-01-28 --lead-hours 18 --out scores")
+    squares = []
+    for end in 109, 111:  # the files hold no future and no static field
+        analysis = write_files(new_cds(truth.isel(time=slice(100, end))[[Z, T2M, MSL]]), Path(f"to-{end}"))
+        run(forecast, folder, analysis, members, "--lead-hours 18 --out forecast.nc")
+        made = xr.load_dataset("forecast.nc")
+        assert made[Z].dims == (
+            "time",
+            "prediction_timedelta",
+            *["number"] * bool(members),
+            "level",
+            "latitude",
+            "longitude",
+        )
+        error = made[[Z, MSL]] - truth.sel(time=made.time + made.prediction_timedelta).drop_vars(
+            ["time", "land_sea_mask"]
+        )
+        squares.append(area_mean((error.mean("number") if members else error) ** 2).isel(time=0))
+    rmse, ours = (
+        np.sqrt((squares[0] + squares[1]) / 2),
+        xr.load_dataset("scores/scores.nc").rmse.sel(region="global")[0],
+    )
+    assert np.allclose(rmse[MSL], ours.sel(channel="msl"), rtol=1e-3)
+    assert np.allclose(rmse[Z].sel(level=850), ours.sel(channel="z850"), rtol=1e-3)
+
+
+def test_python_forecast_equals_the_file_and_members_follow_the_seed(ensemble):
+    run(
+        forecast,
+        ensemble,
+        write_files(weather(), Path("files")),
+        "--start 2001-01-02T06:00 --lead-hours 12 --members 3",
+    )
+
+    def members(count, seed):
+        return forecast.forecast(ensemble, weather(), "2001-01-02 06:00", 12, count, seed)
+
+    xr.testing.assert_equal(members(3, 0), xr.load_dataset("forecasts/2001-01-02T06.nc"))
+    xr.testing.assert_allclose(members(2, 0), members(3, 0).isel(number=[0, 1]), rtol=1e-6)
+    assert not members(3, 1).equals(members(3, 0))
+
+
+def test_forecast_regrids_a_finer_analysis(trained):
+    fine, coarse = (
+        forecast.forecast(trained, weather(grid=grid), lead_hours=6) for grid in (Grid.regular(96, 49), GRID)
+    )
+    assert area_mean(abs(fine - coarse))[MSL].item() < 15  # of a wave of 1200 Pa
+
+
+def test_forecast_refusals(trained):
+    clean, unlabelled, holed = weather(), weather(), weather()
+    unlabelled[Z].values[:, 0] *= 1.5
+    holed[MSL][-2, 3, 3] = np.nan
+    for analysis, cause in [
+        (clean.drop_isel(time=6), "2001-01-02T12 is missing"),
+        (clean.isel(time=[0, 1]), "needs every 6 hours"),
+        (clean.drop_vars(T2M).isel(level=[0]), "geopotential 850 hPa .*2m_temperature"),
+        (clean.assign({MSL: (clean[MSL] / 100).assign_attrs(units="Pa")}), "mean_sea_level_pressure runs from"),
+        (unlabelled, "geopotential 500 hPa has mean"),
+        (holed, "NaN at 2001-01-02T12"),
+        (weather(grid=Grid.regular(16, 9)), "coarser"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            forecast.forecast(trained, analysis)
+    with pytest.raises(UserError, match="needs an ensemble model"):
+        forecast.forecast(trained, clean, members=4)
+    before = store_bytes(write_files(clean, Path("files")))
+    with pytest.raises(UserError, match="exists already"):
+        run(forecast, trained, "files --out files/0.nc")
+    assert store_bytes("files") == before
+
+
+def test_pictures_of_a_run_and_a_forecast(trained):
+    from PIL import Image
+
+    run(plot, trained, "--out pictures")
+    run(forecast, trained, write_files(weather(), Path("files")), "--lead-hours 18 --out f.nc")
+    run(plot, "f.nc --out pictures --region -40 40 300 60")
+    assert {"training.png", "forecast.png", "forecast.gif"} <= set(os.listdir("pictures"))
+    with Image.open("pictures/forecast.gif") as gif:
+        assert gif.n_frames == 3
+    with pytest.raises(UserError, match="neither"):
+        run(plot, "files/0.nc")
+
+
+def test_maps_have_north_up_and_east_right():
+    _, (axes,) = plot.panels([""], "")
+    field = xr.zeros_like(weather()[MSL][0])
+    field.loc[dict(latitude=45, longitude=270)] = 1
+    mesh = plot.draw_map(axes, field, evaluate.REGIONS["global"], None)
+    row, column = np.argwhere(mesh.get_array() == 1)[0]
+    assert mesh.get_coordinates()[row : row + 2, column : column + 2].mean((0, 1)).tolist() == [-90, 45]
+    assert axes.get_ylim() == (-90, 90) and axes.get_xlim()[0] < axes.get_xlim()[1]
+
+
+# ---- Reading files: every form gives the same store
+
+
+def new_cds(ds):
+    names = {Z: "z", T2M: "t2m", MSL: "msl", "land_sea_mask": "lsm", "time": "valid_time", "level": "pressure_level"}
+    ds = ds.rename({old: new for old, new in names.items() if old in ds.variables}).assign_coords(number=0)
+    ds = ds.isel(latitude=slice(None, None, -1), pressure_level=slice(None, None, -1), missing_dims="ignore")
+    return ds.assign_coords(expver=xr.full_like(ds.valid_time, "0001", "U4")) if "valid_time" in ds.coords else ds
+
+
+def legacy_cds(ds):
+    ds = ds.astype(np.float64)
+    for variable in ds.data_vars.values():
+        low, high = np.nanmin(variable), np.nanmax(variable)
+        variable.encoding = dict(
+            dtype="int16", scale_factor=(high - low) / 65532, add_offset=(low + high) / 2, _FillValue=-32767
+        )
+    return ds.assign_coords(level=ds.level.assign_attrs(units="millibars")) if "level" in ds.coords else ds
+
+
+def with_era5t(ds):
+    """Final ERA5 for the first five frames, and ERA5T from the fourth on, where it differs at first."""
+    final, early = ds[[Z, T2M, MSL]].where(ds.time < ds.time[5]), ds[[Z, T2M, MSL]].where(ds.time >= ds.time[3])
+    early[T2M][3:5] += 1
+    return [legacy_cds(xr.concat([early, final], "expver").assign_coords(expver=[5, 1])), ds.drop_dims("time")]
+
+
+def era5t_files(ds):
+    early = new_cds(ds.assign({T2M: ds[T2M] + (ds.time < ds.time[5])}))
+    return [early.assign_coords(expver=xr.full_like(early.expver, "0005")), new_cds(ds.isel(time=slice(5)))]
+
+
+def cmip_names(ds):
+    names = {"latitude": "lat", "longitude": "lon", "level": "plev", Z: "Z", T2M: "T2M", MSL: "MSL"}
+    ds = ds.assign_coords(level=(ds.level * 100.0).assign_attrs(units="Pa")) if "level" in ds.coords else ds
+    return ds.rename({old: new for old, new in names.items() if old in ds.variables})
+
+
+def other_units(ds):
+    changes = {Z: (1 / 9.80665, 0, "gpm"), T2M: (1, -273.15, "degC"), MSL: (0.01, 0, "hPa")}
+    return ds.assign(
+        {n: (ds[n].astype(float) * a + b).assign_attrs(units=u) for n, (a, b, u) in changes.items() if n in ds}
+    )
+
+
+def static_with_time(ds):
+    surface = ds.drop_vars([Z, "level"]).rename(geopotential_at_surface="z")
+    return [ds[[Z]].rename({Z: "z"}), xr.broadcast(surface)[0]]
+
+
+def pieces(ds):
+    """By variable, level and time, with an overlap."""
+    parts = [ds[[Z]].isel(level=[0]), ds[[Z]].isel(level=1), ds[[T2M]], ds[[MSL]]]
+    return [part.isel(time=times) for times in (slice(3, None), slice(4)) for part in parts] + [
+        ds.drop_dims(["time", "level"])
+    ]
+
+
+GEOMETRY = {
+    "north first": lambda ds: ds.isel(latitude=slice(None, None, -1)),
+    "from -180": lambda ds: ds.assign_coords(longitude=(ds.longitude + 180) % 360 - 180).sortby("longitude"),
+    "360 repeated": lambda ds: ds.isel(longitude=[*range(32), 0]).assign_coords(
+        longitude=[*ds.longitude.values, ds.longitude.values[0] + 360]
+    ),
+    "float32 coordinates": lambda ds: ds.assign_coords(
+        {x: (ds[x] + 2e-5 * (x == "longitude")).astype("f4") for x in ("latitude", "longitude")}
+    ),
+    "weatherbench 2": lambda ds: ds.transpose(..., "longitude", "latitude"),
+}
+FORMS = GEOMETRY | {
+    "new cds": new_cds,
+    "legacy cds": lambda ds: [legacy_cds(ds.isel(time=part)) for part in (slice(5), slice(4, None))],
+    "expver axis": with_era5t,
+    "era5t in another file": era5t_files,
+    "era5t in the last file": lambda ds: era5t_files(ds)[::-1],
+    "cmip names": cmip_names,
+    "pieces": pieces,
+    "old and new": lambda ds: [legacy_cds(ds.isel(time=slice(5))), new_cds(ds.isel(time=slice(3, None)))],
+    "scalar times": lambda ds: [new_cds(ds).isel(valid_time=i) for i in range(8)],
+    "scalar level beside the surface": lambda ds: [ds.isel(level=0), ds.isel(level=1)],
+    "times out of order": lambda ds: ds.isel(time=[5, 0, 7, 1, 2, 2, 3, 6, 4]),
+    "hourly": lambda _: weather(47, "2000-12-31T22", every=1),
+    "3-hourly": lambda _: weather(17, "2000-12-31T21", every=3),
+    "static with time": static_with_time,
+    "other units": other_units,
+    "height": lambda ds: other_units(ds).rename({Z: "gh"}),
+    "no units": lambda ds: ds.drop_attrs(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_form_gives_the_same_store(form):
+    assert_holds(
+        convert(FORMS[form](weather())),
+        weather(),
+        5e-4 if "legacy" in form or form in ("expver axis", "old and new") else 1e-4,
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_mixed_forms_give_the_same_store(seed):
+    rng, files = np.random.default_rng(seed), []
+    for part in pieces(weather()):
+        for form in [*GEOMETRY.values(), other_units]:
+            part = form(part) if rng.random() < 0.5 else part
+        files.append(rng.choice([new_cds, legacy_cds, cmip_names, xr.Dataset.copy])(part))
+    assert_holds(convert([files[i] for i in rng.permutation(len(files))]), weather())
+
+
+def test_zip_zarr_classic_netcdf_and_a_cluttered_folder():
+    clean, folder = weather(), Path("données météo")
+    members = write_files([new_cds(clean[[Z]]), new_cds(clean[[T2M]])], Path("members"))
+    (folder / "2001").mkdir(parents=True)
+    with zipfile.ZipFile(folder / "2001/download.nc", "w") as archive:
+        for member in members.iterdir():
+            archive.write(member, member.name)
+    clean[[MSL]].transpose(..., "latitude").to_zarr(folder / "pressure.zarr", zarr_format=2)
+    clean.drop_dims("time").to_netcdf(folder / "fixed", format="NETCDF3_64BIT")
+    for name in "README.md", "LICENSE", "._download.nc":
+        (folder / name).write_text("not weather")
+    run(data, folder, "--out", Path("un dépôt"))
+    assert_holds(Store("un dépôt"), clean)
+
+
+def test_grib():
+    import eccodes
+
+    clean = weather()
+    with open("era5.grib", "wb") as file:
+        for when, (name, parameter, level) in itertools.product(
+            clean.time.values, [(Z, 129, 500), (Z, 129, 850), (T2M, 167, 0), (MSL, 151, 0)]
+        ):
+            message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib1")
+            moment = when.astype("datetime64[h]").item()
+            keys = dict(
+                paramId=parameter,
+                level=level,
+                dataDate=int(f"{moment:%Y%m%d}"),
+                dataTime=100 * moment.hour,
+                bitsPerValue=16,
+            )
+            keys |= dict(
+                Ni=32, Nj=17, iDirectionIncrement=11250, jDirectionIncrement=11250, latitudeOfFirstGridPoint=90000
+            )
+            keys |= dict(latitudeOfLastGridPoint=-90000, longitudeOfFirstGridPoint=0, longitudeOfLastGridPoint=348750)
+            for key, value in keys.items():
+                eccodes.codes_set(message, key, value)
+            field = clean[name].sel(time=when, **dict(level=level) if level else {})
+            eccodes.codes_set_values(message, field.values[::-1].astype(float).ravel())
+            eccodes.codes_write(message, file)
+            eccodes.codes_release(message)
+    run(data, "era5.grib", write_files(clean.drop_dims("time"), Path("fixed")), "--out store")
+    assert_holds(Store("store"), clean)
+    Path("era5.grib").write_bytes(Path("era5.grib").read_bytes()[:-300])
+    with pytest.raises(UserError, match=r"era5\.grib.*truncated"):
+        run(data, "era5.grib --out cut")
+
+
+def test_selecting_variables_levels_and_dates():
+    clean = weather()
+    store = convert(
+        clean.assign(ozone=clean[T2M].assign_attrs(units="DU")), "--vars Z ozone --levels 850 --period 2001-01-02"
+    )
+    assert store.channels == [Channel(Z, 850, "m2 s-2"), Channel("ozone", None, "DU")]
+    assert np.allclose(everything(store), as_frames(clean)[4:, 1:3], rtol=1e-5)
+
+
+def otter_weather(frames, grid):
+    """Otter's variables on 14 levels, and one more variable."""
+    base = weather(frames, "1959-01-01", grid=grid)
+    wave, levels = (base[T2M] - 280) / 30, xr.DataArray([10.0, *ingest.OTTER_LEVELS], dims="level")
+    base = base.drop_dims("level").assign_coords(level=levels.astype(int))
+    upper = (wave + levels / 1e4).transpose("time", "level", ...)
+    for name in ingest.OTTER_VARIABLES:
+        if name not in base:
+            known = data.VARIABLES[name]
+            shape = dict(upper=upper, surface=wave, static=wave[0].drop_vars("time"))[known.kind]
+            base[name] = (known.low + known.high) / 2 + shape * (known.high - known.low) / 4
+    base[Z] = 7e4 * np.log(1013 / base.level) + 500 * upper
+    return base.assign(total_cloud_cover=wave).drop_attrs().astype(np.float32)
+
+
+def test_otters_variables_are_kept_where_all_are_there():
+    dataset = otter_weather(2, Grid.regular(8, 5))
+    store = convert(dataset)
+    assert (len(store.channels), len(store.statics)) == (82, 5)
+    assert len(convert(dataset.drop_vars(MSL), name="all").channels) == 6 * 14 + 4
+
+
+def test_gaussian_latitudes_give_their_own_areas():
+    mu, quadrature = np.polynomial.legendre.leggauss(32)
+    clean = weather(grid=Grid(np.rad2deg(np.arcsin(mu)), GRID.lon))
+    store = convert(new_cds(clean))
+    assert_holds(store, clean)
+    assert np.allclose(store.grid.area()[1:-1, 0], 16 * quadrature[1:-1], rtol=0.01)
+
+
+def test_packing_error():
+    clean = weather()
+    assert_holds(convert(clean), clean, tolerance=1e-5)
+    assert np.abs(everything(Store("store"))[:, 0] - clean[Z].values[:, 0]).max() < 0.2
+
+
+@pytest.mark.parametrize("target", ["240x121", "64x32", "25x12"])
+def test_regridding_is_conservative(target):
+    fine, coarse = Grid.regular(1440, 721), ingest.parse_grid(target)
+    regrid, values = ingest.regridder(fine, coarse), np.random.default_rng(0).random(fine.shape, np.float32)
+    assert (regrid(values) * coarse.area()).mean() == pytest.approx((values * fine.area()).mean(), rel=1e-6)
+    assert (regrid(np.full(fine.shape, 287.3, np.float32)) == np.float32(287.3)).all()
+    if target == "240x121":  # a cell takes five fine rows and columns whole, and half of the next ones
+        part = np.array([0.5, 1, 1, 1, 1, 1, 0.5])
+        cell = values[357:364][:, np.arange(-3, 4)]
+        assert regrid(values)[60, 0] == pytest.approx(np.average(cell, weights=np.outer(part, part)), rel=1e-3)
+
+
+def test_a_finer_grid_is_regridded():
+    store = convert(new_cds(weather(grid=Grid.regular(96, 49))), "--grid 32x17")
+    assert store.grid.matches(GRID)
+    assert np.abs(everything(store) - as_frames(weather()))[:, 3, 4:-4].max() < 25  # cell means of a 1200 Pa wave
+
+
+# ---- Reading files: every fault gets its result
+
+
+def test_gaps_and_nan_frames_are_printed_and_never_crossed(capsys):
+    dataset = weather(40)
+    dataset[Z][20, 1, 3, 3] = np.nan
+    store = convert([dataset.drop_vars(MSL).drop_isel(time=[10, 11]), dataset[[MSL]].drop_isel(time=[10, 11, 30])])
+    printed = capsys.readouterr().out
+    assert "4 frames: 2001-01-03T12:2001-01-03T18, 2001-01-06T00, 2001-01-08T12" in printed
+    assert "NaN in geopotential 850 hPa: 2001-01-06T00" in printed and f"lack of {MSL}: 2001-01-08T12" in printed
+    whole = dataset.drop_isel(time=[10, 11, 20, 30])
+    assert_holds(store, whole)
+    assert np.allclose(store.statistics(Period.parse("2001"))[0][:4], as_frames(whole).mean((0, 2, 3), float))
+    rows = train.samples_in(store, Period.parse("2001"), 4, 1)
+    assert ((store.times[rows] - store.times[0]) // 6).tolist() == [
+        *range(3, 9),
+        *range(15, 19),
+        *range(24, 29),
+        *range(34, 39),
+    ]
+
+
+def test_a_channel_with_nan_in_every_frame(capsys):
+    dataset = weather().assign(sst=lambda ds: ds[T2M].where(ds.land_sea_mask < 0.5))
+    assert_holds(convert(dataset), weather())
+    assert "left out sst" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"sst.*NaN"):
+        convert(dataset, "--vars sst msl", name="asked")
+    assert not Path("asked").exists()
+
+
+def test_a_constant_channel_trains():
+    store = convert(
+        weather(40).assign(flat=lambda ds: xr.full_like(ds[T2M], 0.1), slor=lambda ds: 0 * ds.land_sea_mask)
+    )
+    assert (everything(store)[:, 4] == np.float32(0.1)).all()
+    run(train, TINY, "--recipe tuned --data store --steps 3 --out run")
+    assert log("run")[-1]["skipped"] == "0" and math.isfinite(float(log("run")[-1]["val_loss"]))
+
+
+def test_hourly_precipitation_is_summed_across_files():
+    rain = (weather(26, every=1)[T2M] / 1e5).assign_attrs(units="m").to_dataset(name="tp")
+    store = convert([rain.isel(time=slice(9)), rain.isel(time=slice(8, None))])
+    assert store.channels == [Channel("total_precipitation_6hr", None, "m")]
+    assert str(Period.spanning(store.times)) == "2001-01-01T06:2001-01-02T00"
+    assert np.allclose(everything(store)[:, 0], rain.tp.rolling(time=6).sum()[6::6], rtol=1e-5)
+    for i, broken in enumerate(
+        [rain.drop_isel(time=9), rain.isel(time=slice(None, None, 6)), rain.isel(time=slice(None, None, 3))]
+    ):
+        with pytest.raises(UserError, match="hourly totals"):
+            convert(broken, name=f"broken{i}")
+
+
+FAULTS = {
+    "regional crop": lambda ds: ds.isel(longitude=slice(20)),
+    r"regional crop \(latitude -45": lambda ds: ds.sel(latitude=slice(-45, 45)),
+    "ensemble members": lambda ds: ds.expand_dims(number=[0, 1]),
+    "forecast steps": lambda ds: ds.expand_dims(step=np.array([0, 6], "timedelta64[h]").astype("timedelta64[ns]")),
+    "holds forecast steps": lambda ds: ds.assign_coords(step=24),
+    "different grids": lambda ds: [ds[[T2M]], ds[[MSL]].assign_coords(longitude=ds.longitude + 1)],
+    r"0\.nc and .*1\.nc disagree on 2m_temperature": lambda ds: [ds, ds[[T2M]].isel(time=[2]) + 0.05],
+    "land_sea_mask differs": lambda ds: [ds, ds[["land_sea_mask"]] / 2],
+    "geopotential 500 hPa runs from .*height": lambda ds: ds.assign(
+        {Z: (ds[Z] / 9.81).assign_attrs(units="m**2 s**-2")}
+    ),
+    "2m_temperature runs from": lambda ds: ds.assign({T2M: (ds[T2M] - 273).drop_attrs()}),
+    "needs a level coordinate": lambda ds: [ds[[Z]].isel(level=0, drop=True).rename({Z: "z"}), ds[[MSL]]],
+    "temperature has no pressure level": lambda ds: ds[[T2M]].rename({T2M: "t"}),
+    "'furlongs'": lambda ds: ds.assign({MSL: ds[MSL].assign_attrs(units="furlongs")}),
+    "not dates": lambda ds: ds.assign_coords(time=np.arange(8)),
+    "unknown axis, depth": lambda ds: ds.assign(soil=ds[T2M].expand_dims(depth=2)),
+    "no time .* has every variable": lambda ds: [ds[[T2M]].isel(time=[0]), ds[[MSL]].isel(time=[1])],
+    r"0\.nc has no latitude": lambda _: xr.Dataset(dict(price=("day", [1.0, 2.0]))),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_fault_is_refused_for_its_cause(cause):
+    with pytest.raises(UserError, match=cause):
+        convert(FAULTS[cause](weather()))
+    assert not Path("store").exists()
+
+
+def test_all_that_is_missing_is_listed():
+    with pytest.raises(UserError, match="lack q, rain, geopotential at 300 hPa, geopotential at 700 hPa"):
+        convert(weather(), "--vars z q rain --levels 300 500 700")
+
+
+@pytest.mark.parametrize(
+    ("form", "keep", "cause"),
+    [
+        ("NETCDF4", 9000, "truncated"),
+        ("NETCDF3_64BIT", 9000, "truncated"),
+        ("NETCDF3_64BIT", -8, "truncated"),
+        ("NETCDF4", 0, "empty"),
+    ],
+)
+def test_a_damaged_file_is_named(form, keep, cause):
+    weather().to_netcdf("era5.nc", format=form, unlimited_dims=["time"])
+    Path("era5.nc").write_bytes(Path("era5.nc").read_bytes()[:keep])
+    with pytest.raises(UserError, match=rf"era5\.nc.*{cause}"):
+        run(data, "era5.nc")
+
+
+def test_too_large_is_refused_before_writing(monkeypatch):
+    with pytest.raises(UserError, match="GB of memory"):
+        convert(weather(), "--grid 99998x99997")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(".")._replace(free=1000))
+    with pytest.raises(UserError, match=r"needs .* free"):
+        convert(weather())
+    assert not Path("store").exists()
+
+
+def test_a_folder_of_other_files_is_not_written_into():
+    before = store_bytes(write_files(weather(), Path("files")))
+    with pytest.raises(UserError, match="not a store"):
+        run(data, "files --out files")
+    assert store_bytes("files") == before
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cds-legacy_regional_members.nc", "ensemble members"),
+        ("cds-new_regional.nc", "regional crop"),
+        ("forecast_levels.grib", "forecast steps"),
+        ("wb1_constants_64x32.nc", "only static fields"),
+        ("cds-legacy_t2m_day1.nc", ("t2m", None, T2M)),
+        ("cds-legacy_t2m_day2.nc", ("t2m", None, T2M)),
+        ("cds-new_scalar-time_uv850.nc", ("v", 850, "v_component_of_wind")),
+        ("legacy_int16_240x121_t.nc", ("t", 700, "temperature")),
+        ("wb2-style_64x32_snapshot.nc", (Z, 500, Z)),
+    ],
+)
+def test_real_layouts(name, expected, real):
+    path = real / "layouts" / name
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            run(data, path)
+        return
+    run(data, path, "--out store")
+    store, (key, level, long_name) = Store("store"), expected
+    field = xr.load_dataset(path)[key].squeeze()
+    field = (field.sel(level=level) if "level" in field.dims else field).sortby("latitude").transpose("latitude", ...)
+    column = [channel[:2] for channel in store.channels].index((long_name, level))
+    error = np.abs(everything(store)[0, column] - field.values).max()
+    assert error < 1e-5 * np.ptp(field.values) and error < 0.2
+
+
+def test_real_constants_join_a_store(real):
+    constants = real / "layouts/wb1_constants_64x32.nc"
+    run(
+        data,
+        constants,
+        write_files(weather(grid=Grid.regular(64, 32))[[MSL]], Path("files")),
+        "--vars msl orography --out store",
+    )
+    assert np.allclose(Store("store").static[0], 9.80665 * xr.load_dataset(constants).orography)
+
+
+# ---- Continuing, extending and downloading
+
+
+def test_extending_equals_converting_at_once_and_rewrites_nothing():
+    clean = weather(20)
+    convert(clean, name="whole")
+    convert(clean.isel(time=slice(8)))
+    inode = Path("store/frames.bin").stat().st_ino
+    convert(clean.isel(time=slice(6, 14)))
+    convert(clean.isel(time=slice(14, None))[[Z, T2M, MSL]])
+    assert store_bytes("store") == store_bytes("whole") and Path("store/frames.bin").stat().st_ino == inode
+    for dataset, cause in [
+        (weather(24, seed=1), "has another"),
+        (weather(24, "2000-12-31"), "before its end"),
+        (weather(24).drop_vars(MSL), MSL),
+        (weather(24, grid=Grid.regular(16, 9)), "16x9"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            convert(dataset)
+    assert store_bytes("store") == store_bytes("whole")
+
+
+@pytest.mark.parametrize("extending", [False, True])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_conversion_killed_at_any_point_continues_to_the_same_bytes(extending, monkeypatch):
+    monkeypatch.setattr(ingest, "BLOCK_BYTES", 3 * 4 * 4 * 17 * 32)
+    dataset = weather(9)
+    dataset[T2M][4, 0, 0] = np.nan
+    convert(dataset, name="whole")
+    for point in itertools.count():  # each sync, rename and packed frame in turn
+        shutil.rmtree("store", ignore_errors=True)
+        if extending:
+            run(data, "whole-files --out store --period 2001-01-01")
+        if (child := os.fork()) == 0:
+            calls = itertools.count()
+            for owner, name in (os, "fsync"), (Path, "replace"), (data, "pack"):
+                real_call = getattr(owner, name)
+                setattr(
+                    owner,
+                    name,
+                    lambda *a, call=real_call, calls=calls, point=point: (
+                        os.kill(os.getpid(), 9) if next(calls) == point else call(*a)
+                    ),
+                )
+            try:
+                run(data, "whole-files --out store")
+            finally:
+                os._exit(0)
+        if os.waitpid(child, 0)[1] == 0:
+            break
+        if extending:
+            assert_holds(Store("store"), dataset.isel(time=slice(4)))
+        else:
+            with pytest.raises(UserError, match=r"unfinished|no store"):
+                Store("store")
+        run(data, "whole-files --out store")
+        assert store_bytes("store") == store_bytes("whole")
+    assert point > 7
+
+
+def test_a_conversion_continues_after_a_full_disk(monkeypatch, disk_limit):
+    monkeypatch.setattr(ingest, "BLOCK_BYTES", 2**17)
+    convert(weather(80), name="whole")
+    disk_limit(250_001)
+    with pytest.raises(OSError, match="too large"):
+        run(data, "whole-files --out store")
+    disk_limit(None)
+    run(data, "whole-files --out store")
+    assert store_bytes("store") == store_bytes("whole")
+
+
+def test_conversion_memory_does_not_grow_with_the_period(monkeypatch):
+    monkeypatch.setattr(ingest, "BLOCK_BYTES", 2**20)
+    peaks = []
+    for frames in 40, 400:
+        folder = write_files(weather(frames, grid=Grid.regular(128, 65)), Path(f"files{frames}"))
+        tracemalloc.start()
+        run(data, folder, f"--out store{frames}")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    """A small store in WeatherBench 2's layout."""
+    folder = tmp_path_factory.mktemp("bucket")
+    dataset = otter_weather(40, Grid.regular(64, 32)).transpose(..., "longitude", "latitude")
+    dataset = dataset.transpose("time", ...)
+    encoding = {name: dict(chunks=(8, *x.shape[1:])) for name, x in dataset.data_vars.items() if "time" in x.dims}
+    encoding["time"] = dict(units="hours since 1959-01-01")
+    dataset.to_zarr(folder / ingest.WEATHERBENCH["64x32"], zarr_format=2, consolidated=True, encoding=encoding)
+    return folder, dataset
+
+
+@pytest.fixture
+def mirror(bucket, monkeypatch):
+    """Serves it on loopback. `faults` maps a chunk to what its next requests get: a status, or "cut"."""
+    faults, requests = {}, Counter()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            key, file = self.path.partition(".zarr/")[2], bucket[0] / self.path[1:]
+            requests[key] += 1
+            fault = faults[key].pop(0) if faults.get(key) else None
+            if isinstance(fault, int) or not file.is_file():
+                return self.send_error(fault or 404)
+            body = file.read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if fault else body)
+
+        def log_message(self, *_):
+            pass
+
+    http.server.ThreadingHTTPServer.request_queue_size = 128
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(ingest, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(ingest, "BLOCK_BYTES", 20 * 82 * 4 * 64 * 32)
+    yield (
+        f"weatherbench2 --grid 64x32 --period 1959-01-02:1959 --mirror http://127.0.0.1:{server.server_port}",
+        faults,
+        requests,
+    )
+    server.shutdown()
+    server.server_close()
+
+
+def test_download_reads_each_chunk_once_and_states_its_size(bucket, mirror, capsys):
+    command, _, requests = mirror
+    run(data, command)
+    assert "the download is about 24.2 MB" in capsys.readouterr().out  # 36 frames x 82 x 2048 x 4 bytes
+    store = Store("datasets/era5")
+    expected = bucket[1]["temperature"].sel(level=850)[4:].transpose(..., "longitude")
+    assert np.allclose(everything(store)[:, store.channels.index(("temperature", 850, "K"))], expected, atol=1e-3)
+    chunks = {key: count for key, count in requests.items() if key.partition("/")[0] in bucket[1].data_vars}
+    assert len(chunks) == 10 * 5 + 5 and set(chunks.values()) == {1}
+
+
+def test_download_survives_errors_and_continues(mirror):
+    command, faults, requests = mirror
+    run(data, command, "--out whole")
+    faults.update(
+        {
+            ".zmetadata": [503],
+            "temperature/1.0.0.0": [500, "cut"],
+            f"{MSL}/2.0.0": ["cut", 429],
+            f"{T2M}/4.0.0": [500] * 4,
+        }
+    )
+    with pytest.raises(UserError, match=r"500.*the same command continues"):
+        run(data, command, "--out store")
+    assert not any(faults.values())
+    with pytest.raises(UserError, match="unfinished"):
+        Store("store")
+    requests.clear()
+    run(data, command, "--out store")
+    assert store_bytes("store") == store_bytes("whole") and not requests["temperature/1.0.0.0"]
+
+
+def test_a_missing_chunk_is_a_gap(mirror, capsys):
+    command, faults, _ = mirror
+    faults["vertical_velocity/2.0.0.0"] = [404]
+    run(data, command)
+    assert "8 frames: 1959-01-05T00:1959-01-06T18" in capsys.readouterr().out
+    assert len(Store("datasets/era5").times) == 28
+
+
+def test_a_missing_extra_names_its_install_command(trained, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(UserError, match=r'pip install "\.\[plot\]"'):
+        run(plot, trained)
