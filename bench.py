@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from data import STEP, VARIABLES, Channel, Grid, Parser, Period, Store, append, command, create_store, number
 from ingest import OTTER_LEVELS, OTTER_VARIABLES, parse_grid
-from model import Dropout, Forecaster, pick_device
+from model import Design, Dropout, Forecaster, pick_device
 from train import Args, Trainer
 
 PAPER_SAMPLES = 1.2e6
@@ -92,7 +92,7 @@ def make_plain(trainer: Trainer) -> None:
     for module in list(trainer.model.modules()):
         if isinstance(dropout := getattr(module, "dropout", None), Dropout):
             module.dropout = nn.Dropout(dropout.p)
-    muon = args.optimizer == "muon"
+    muon = args.optimizer != "adamw"
     rest = [weight for weight in weights if not (muon and weight.ndim == 2)]
     trainer.optimisers = [torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay)]
     if muon:
@@ -115,11 +115,11 @@ def peak_memory(device: torch.device) -> str:
     return f"{kilobytes / 2**20:.1f}"
 
 
-def measure(store: Store, args: Args, plain: bool) -> dict[str, str]:
+def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, str]:
     """One column of the report."""
     args = copy.copy(args)
     args.compile = False if plain else args.compile
-    model = train.build(train.default_design(args), store, args)
+    model = train.build(design, store, args)
     trainer = Trainer(model, args)
     if plain:
         make_plain(trainer)
@@ -173,14 +173,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--no-baseline", action="store_true", help="time the tuned path alone")
     parser.set_defaults(steps=None, epochs=None, train=None, val=None, ensemble=None)
     args = train.parse(parser, argv)
-    device = pick_device(args.device)
+    device, design = pick_device(args.device), train.default_design(args)
     with tempfile.TemporaryDirectory() as folder:
         store = random_store(Path(folder), parse_grid(args.grid))
-        columns = {"tuned": measure(store, args, plain=False)}
+        columns = {"tuned": measure(design, store, args, plain=False)}
         if not args.no_baseline:
             gc.collect()
-            columns["baseline"] = measure(store, args, plain=True)
-        train.default_design(args)
+            columns["baseline"] = measure(design, store, args, plain=True)
         loader = loader_rate(store, device, args.batch_size)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {args.batch_size} x {args.accum} samples")

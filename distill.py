@@ -7,6 +7,9 @@ The student has the teacher's design and normalisation. Its block i is anchored 
 and lives in that block's stage, where their features have one shape. Features are taken by hooks on
 the blocks: a block is called even when drop path skips its layers, so they always line up.
 train.py's loop does the training, and the student is an ordinary checkpoint.
+
+By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss;
+docs/distill.md has the measurements.
 """
 
 import math
@@ -30,12 +33,12 @@ from model import Forecaster, Otter, load, newest_run
 from train import Args, Loss
 
 RECIPES = dict(
-    tuned=dict(start="teacher", feature_weight=0.0, feature_decay=1.0, teacher_share=0.0),
+    tuned=dict(start="teacher", feature_weight=0.0, feature_decay=1.0),
     paper=dict(
-        start="random", feature_weight=1e-2, feature_decay=0.995, teacher_share=0.0,
-        loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1,
+        start="random", feature_weight=1e-2, feature_decay=0.995,
+        loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1, cooldown=0.0,
     ),
-    scratch=dict(start="random", feature_weight=0.0, feature_decay=1.0, teacher_share=0.0),
+    scratch=dict(start="random", feature_weight=0.0, feature_decay=1.0),
 )  # fmt: skip
 SIX_BLOCK_WEIGHTS = [1.0, 0.8, 0.6, 0.4, 1.0, 1.0]
 FIT_SAMPLES = 32  # for the regression start
@@ -144,7 +147,8 @@ def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
     if len(args.block_weights) != count:
         raise UserError(f"--block-weights takes {count} weights, one for each student block")
     pretraining = teacher.info["pretraining"]
-    train.fill(args, RECIPES[args.recipe], {flag: pretraining[flag] for flag in ("steps", "epochs", "lr", "cooldown")})
+    train.fill(args, RECIPES[args.recipe], {flag: pretraining[flag] for flag in ("steps", "epochs", "cooldown")})
+    train.fill(args, dict(lr=pretraining["lr"] * (0.3 if args.start == "teacher" else 1)))
     store = train.inherit(teacher, args)
     if (store.channels, store.statics) != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
@@ -177,15 +181,11 @@ def distillation_loss(
     with watching(student.blocks) as features:
         forecast = one_step(student, frames, times)
     total = loss(forecast, frames[:, -1])
-    if not (args.feature_weight or args.teacher_share):
+    if not args.feature_weight:
         return total
     with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in args.anchors]) as targets:
-        taught = one_step(teacher, frames, times)
-    total = torch.lerp(total, loss(forecast, taught), args.teacher_share)
-    if args.feature_weight:
-        weight = args.feature_weight * args.feature_decay**step
-        total = total + weight * feature_loss(features, targets, args.block_weights)
-    return total
+        one_step(teacher, frames, times)
+    return total + args.feature_weight * args.feature_decay**step * feature_loss(features, targets, args.block_weights)
 
 
 # ---- The command

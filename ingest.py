@@ -55,7 +55,12 @@ WEATHERBENCH = {
     "64x32": "1959-2023_01_10-6h-64x32_equiangular_conservative.zarr",
 }
 OTTER_LEVELS = 50.0, 100.0, 150.0, 200.0, 250.0, 300.0, 400.0, 500.0, 600.0, 700.0, 850.0, 925.0, 1000.0
-OTTER_VARIABLES = [n for n in VARIABLES if n not in ("relative_humidity", "vorticity", "total_precipitation_6hr")]
+OTTER_VARIABLES = [
+    "geopotential", "specific_humidity", "temperature", "u_component_of_wind", "v_component_of_wind",
+    "vertical_velocity", "2m_temperature", "10m_u_component_of_wind", "10m_v_component_of_wind",
+    "mean_sea_level_pressure", "land_sea_mask", "geopotential_at_surface", "angle_of_sub_gridscale_orography",
+    "anisotropy_of_sub_gridscale_orography", "slope_of_sub_gridscale_orography",
+]  # fmt: skip
 GRAVITY = 9.80665
 BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
@@ -121,7 +126,7 @@ class Field:
     hourly: bool  # an accumulation over one hour
     encoding: dict[str, Any]
     units: str  # as the file has them
-    close: Callable[[], None]
+    close: Callable[[], None]  # frees the open file's caches; reading opens it again
 
     def channels(self) -> list[Channel]:
         units = VARIABLES[self.name].units if self.name in VARIABLES else self.units
@@ -140,9 +145,8 @@ class Field:
         return (values if (scale, shift) == (1, 0) else values * scale + shift).astype(np.float32, copy=False)
 
 
-def canonical(dataset: xr.Dataset, source: str) -> list[Field]:
+def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field]:
     """Bring a dataset's gridded variables to WeatherBench's names, SI units and the store's order."""
-    close = dataset.close
     lower = {str(name).lower(): name for name in (*dataset.dims, *dataset.variables)}
     found = {axis: next((lower[name] for name in names if name in lower), None) for axis, names in AXES.items()}
     if found["latitude"] not in dataset.variables or found["longitude"] not in dataset.variables:
@@ -288,11 +292,10 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
                 raise UserError(
                     f"cannot read {source}: it is truncated, damaged or not weather data ({cause})"
                 ) from error
-            final = isinstance(error, FileNotFoundError | ValueError) or getattr(error, "status", 0) in (401, 403)
-            if final or (pause := next(pauses, None)) is None:
-                raise UserError(
-                    f"cannot read {source} ({cause}); the same command continues where this stopped"
-                ) from error
+            if isinstance(error, FileNotFoundError | ValueError) or getattr(error, "status", 0) in (401, 403):
+                raise UserError(f"cannot read {source} ({cause}); check the address, or give --mirror") from error
+            if (pause := next(pauses, None)) is None:
+                raise UserError(f"cannot read {source} ({cause}); the same command continues from here") from error
             tqdm.write(f"download failed ({cause}); trying again in {pause} s")
             time.sleep(pause)
 
@@ -355,8 +358,8 @@ def open_file(path: Path, source: str, scratch: Path) -> list[Field]:
         return [field for dataset in datasets for field in canonical(dataset, source)]
     if magic.startswith(b"CDF"):
         check_whole(path, source)
-    with xr.open_dataset(path, engine="netcdf4", cache=False, decode_timedelta=False) as dataset:
-        return canonical(dataset, source)  # xarray opens the file again to read from it
+    with xr.backends.NetCDF4DataStore.open(path) as file:
+        return canonical(xr.open_dataset(file, cache=False, decode_timedelta=False), source, file.close)
 
 
 def check_whole(path: Path, source: str) -> None:
@@ -452,7 +455,6 @@ class Reader:
             values = field.read(part, levels)
             for t, level in np.argwhere(check_values(values, [self.channels[c] for c in columns], field.source)):
                 yield part[t], columns[level], regrid(values[t, level])
-        field.close()  # an open file keeps its chunk cache
 
     def static(self) -> dict[Channel, np.ndarray]:
         """For a reader of static fields: each one's map, unless it has NaN."""
@@ -462,6 +464,7 @@ class Reader:
                 first, source = found.setdefault(column, (values, field.source))
                 if disagree(first, values, self.packing[column]):
                     raise UserError(f"the static field {field.name} differs between {source} and {field.source}")
+            field.close()
         return {self.channels[column]: found[column][0] for column in sorted(found)}
 
     def held(self, period: Period | None) -> dict[Channel, np.ndarray]:
@@ -519,6 +522,8 @@ class Reader:
                             f"{origin[key][1]} and {field.source} disagree on {self.channels[column]} at "
                             f"{dates(when)}; remove one of them"
                         )
+        for field in fields:
+            field.close()
         for when, column, hourly in origin:
             parts = [(when - hour, column, True) for hour in range(STEP)]
             if not hourly:

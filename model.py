@@ -127,7 +127,7 @@ class Norm(nn.LayerNorm):
         super().__init__(design.dim)
         self.modulation = nn.Linear(design.noise, 2 * design.dim, bias=False) if design.noise else None
         if self.modulation:  # not zero, where the members would agree and have no gradient to part them
-            nn.init.normal_(self.modulation.weight, std=1e-3)
+            nn.init.normal_(self.modulation.weight, std=3e-3)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
         x = super().forward(x.float())

@@ -1,7 +1,8 @@
 """Muon: momentum, orthogonalised by a Newton-Schulz iteration. Imports only torch.
 
 The update is that of `torch.optim.Muon(adjust_lr_fn="match_rms_adamw")`, so it shares AdamW's rate
-and decay. It differs in three ways:
+and decay. It differs in four ways:
+- a convolution's weight is taken as a matrix, with all axes but the first joined;
 - a weight may be `split` matrices stacked by rows (q, k and v), each orthogonalised alone;
 - small matrices of one shape are orthogonalised as a batch;
 - the iteration's dtype is a choice, because bfloat16 is slow on hardware that has to emulate it.
@@ -58,7 +59,7 @@ def same_shape_batches(weights: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 class Muon(torch.optim.Optimizer):
-    """For 2-D weights only. A weight with no gradient (a dropped layer's) is left as it is."""
+    """A weight with no gradient (a dropped layer's) is left as it is."""
 
     def __init__(
         self,
@@ -71,8 +72,8 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum, split=split))
         self.dtype = dtype
-        if any(weight.ndim != 2 for group in self.param_groups for weight in group["params"]):
-            raise ValueError("Muon takes 2-D weights only; give the others to AdamW")
+        if any(weight.ndim < 2 for group in self.param_groups for weight in group["params"]):
+            raise ValueError("Muon takes matrices and convolutions; give gains and biases to AdamW")
 
     def nesterov(self, weight: Tensor, momentum: float) -> Tensor:
         assert weight.grad is not None
@@ -86,7 +87,7 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weights in same_shape_batches([w for w in group["params"] if w.grad is not None]):
-                rows, cols = weights[0].size(0) // group["split"], weights[0].size(1)
+                rows, cols = weights[0].size(0) // group["split"], weights[0][0].numel()
                 updates = torch.stack([self.nesterov(w, group["momentum"]) for w in weights])
                 updates = orthogonalise(updates.reshape(-1, rows, cols)).reshape(updates.shape)
                 rate = group["lr"] * 0.2 * max(rows, cols) ** 0.5  # gives AdamW's typical step size

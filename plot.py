@@ -32,9 +32,25 @@ def panels(titles: Sequence[str], heading: str, columns: int = 0, size: tuple[fl
 
     columns = columns or (2 if len(titles) == 4 else min(len(titles), 3))
     rows = math.ceil(len(titles) / columns)
-    figure = Figure((max(size[0] * columns, 7), size[1] * rows + 0.7), layout="constrained")
+    figure = Figure(
+        (max(size[0] * columns, 7), size[1] * rows + 0.7), layout="compressed" if size[1] < 3 else "constrained"
+    )  # maps are wide
     figure.suptitle(heading)
     return figure, [figure.add_subplot(rows, columns, i + 1, title=title) for i, title in enumerate(titles)]
+
+
+def logarithmic(axes: Any, which: str) -> None:
+    """Make an axis logarithmic, with plain numbers: matplotlib's own labels need the math parser."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+
+
+def lead_axis(axes: Any, leads: xr.DataArray) -> None:
+    longest = int(leads[-1])
+    axes.set(xlabel="lead (h)", xticks=range(0, longest + 1, 6 if longest <= 48 else 24 * math.ceil(longest / 144)))
 
 
 def legend(figure: Any) -> None:
@@ -92,7 +108,8 @@ def training_pictures(run: Path) -> Iterator[Picture]:
     losses.plot(*curve("loss"), lw=0.7, label="training")
     losses.plot(*curve("val_loss"), "o-", label="validation")
     losses.plot(*curve("val_persistence"), label="persistence, on validation", **BASELINE_STYLES["persistence"])
-    losses.set(xlabel="step", ylabel="weighted error (standard deviations)", yscale="log")
+    losses.set(xlabel="step", ylabel="weighted error (standard deviations)")
+    logarithmic(losses, "y")
     rates.plot(*curve("lr"), color="k", gid="guide")
     rates.set(xlabel="step", ylabel="rate")
     legend(figure)
@@ -130,7 +147,8 @@ class ScorePictures:
             if metric == "rmse" and "reference_rmse" in self.scores and self.region == "global":
                 reference = self.scores.reference_rmse.sel(channel=channel).dropna("lead_hours")
                 ax.plot(reference.lead_hours, reference, "k.-", label=f"{self.scores.reference} (reference)")
-            ax.set(xlabel="lead (h)", ylabel=f"{metric.upper()} ({self.units[channel]})", ylim=(0, None))
+            lead_axis(ax, self.scores.lead_hours)
+            ax.set(ylabel=f"{metric.upper()} ({self.units[channel]})", ylim=(0, None))
         legend(figure)
         return figure
 
@@ -150,7 +168,8 @@ class ScorePictures:
         for values, ax in zip(parts.values(), axes, strict=True):
             ax.axhline(0, color="k", lw=0.8, gid="guide")
             self.lines(ax, values, self.models)
-            ax.set(xlabel="lead (h)", ylabel="skill (%)")
+            lead_axis(ax, self.scores.lead_hours)
+            ax.set(ylabel="skill (%)")
         legend(figure)
         return figure
 
@@ -163,7 +182,8 @@ class ScorePictures:
         for name in self.models:
             point = self.scores.training_hours.sel(model=name), skill.sel(model=name)
             ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-        ax.set(xlabel="training time, with any parent's or teacher's (device-hours)", xlim=(0, None))
+        ax.set(xlabel="training time, with any parent's or teacher's (device-hours)")
+        ax.set_xlim(0, 1.1 * self.scores.training_hours.max().item())
         ax.set(ylabel=f"RMSE skill against {reference} (%)")
         legend(figure)
         return figure
@@ -217,7 +237,9 @@ class ScorePictures:
         for channel, ax in zip(self.channels, axes, strict=True):
             self.lines(ax, waves.spectrum.sel(shown=channel), self.models)
             ax.plot(waves.wavenumber, waves.truth_spectrum.sel(shown=channel), "k", lw=1, label="truth")
-            ax.set(xlabel="zonal wavenumber", ylabel=f"power (({self.units[channel]})²)", xscale="log", yscale="log")
+            ax.set(xlabel="zonal wavenumber", ylabel=f"power (({self.units[channel]})²)")
+            logarithmic(ax, "x")
+            logarithmic(ax, "y")
         legend(figure)
         return figure
 

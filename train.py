@@ -62,11 +62,13 @@ FUXI = dict(
     dim=1536, depths=(48,), heads=8, patch=4, ffn="gelu", mask_poles=True, dropout=0.0, drop_path=0.2,
     optimizer="adamw", lr=2.5e-4, loss="l1", clock="none",
 )  # fmt: skip
-TUNED = dict(clock="solar", scaled_head=True, dropout=0.0)
+TUNED = dict(
+    clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
+    optimizer="muon-all", cooldown=0.4,
+)  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
-LOW_MEMORY = dict(batch_size=1, accum=16)
 ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
-DEMO = dict(dim=48, heads=3, dropout=0.0, drop_path=0.0, steps=500, batch_size=4, accum=1, lr=1e-2)
+DEMO = dict(recipe="tuned", dim=48, heads=3, steps=500, batch_size=4, accum=1, lr=1e-2)
 DEMO_FUXI = dict(depths=(12,), patch=2, lr=5e-3)
 DEMO_ROLLOUT = dict(steps=80, lr=1e-3)
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum"  # from a parent's pretraining
@@ -178,9 +180,13 @@ def samples_in(store: Store, period: Period, history: int, ahead: int, inside: b
 
 
 def make_optimisers(model: Forecaster, args: Args) -> list[torch.optim.Optimizer]:
-    """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest, convolutions included."""
+    """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest.
+
+    The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the head.
+    """
     weights, device = dict(model.named_parameters()), model.scale.device
-    matrices = [name for name in weights if weights[name].ndim == 2 and args.optimizer == "muon"]
+    ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[args.optimizer]
+    matrices = [name for name in weights if weights[name].ndim in ranks and ".head." not in name]
     rest = [weight for name, weight in weights.items() if name not in matrices]
     adamw = torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay, fused=device.type != "meta")
     if not matrices:
@@ -404,12 +410,18 @@ def fill(args: Args, *tables: dict[str, Any]) -> None:
                 setattr(args, flag, value)
 
 
+def fill_rest(args: Args, *tables: dict[str, Any]) -> None:
+    """Fill every flag that is left, from these tables and lastly from the paper's."""
+    one_at_a_time = args.low_memory and not (args.batch_size or args.accum)
+    fill(args, *tables, PAPER)
+    if one_at_a_time:
+        args.batch_size, args.accum = 1, args.batch_size * args.accum
+
+
 def design_of(args: Args) -> Design:
     counts = (1,) if args.arch == "fuxi" else (3, 5)
     if len(args.depths) not in counts or not any(args.depths):
         raise UserError(f"--depths takes {' or '.join(map(str, counts))} counts for {args.arch}, not all 0")
-    if args.arch == "fuxi" and (args.position != PAPER["position"] or not args.rope):
-        raise UserError("--position and --no-rope apply to Otter only")
     return Design(**{field.name: getattr(args, field.name) for field in fields(Design)})
 
 
@@ -422,7 +434,7 @@ def check_memory(design: Design, store: Store, args: Args) -> None:
     half = args.precision == "bfloat16" or (args.precision is None and has_bfloat16(device))
     batch = args.batch_size * args.accum // WORLD // micro_batches(args) * args.ensemble
     activations = (max if args.low_memory else sum)(tokens) * design.dim * batch * (40 if half else 80)
-    need = model.size() * (12 if args.optimizer == "muon" else 16) + activations  # weights, gradients, moments
+    need = model.size() * (16 if args.optimizer == "adamw" else 12) + activations  # weights, gradients, moments
     have = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else physical_memory()
     if need > have:
         raise UserError(
@@ -487,16 +499,16 @@ def inherit(parent: Forecaster, args: Args) -> Store:
     names = [channel.name for channel in store.channels]
     weights = [w for w in parent.info["settings"]["loss_weights"] if any(is_named(n, w.split("=")[0]) for n in names)]
     kept = {flag: parent.info["pretraining"][flag] for flag in INHERITED}
-    fill(args, asdict(parent.design), kept, dict(loss_weights=weights), PAPER)
+    fill_rest(args, asdict(parent.design), kept, dict(loss_weights=weights))
     return store
 
 
 def default_design(args: Args) -> Design:
     """Fill in the flags of a run from scratch, and return its design."""
-    if args.low_memory and not (args.batch_size or args.accum):
-        fill(args, LOW_MEMORY)
+    if args.arch == "fuxi" and (args.position, args.rope, args.qk_norm) != (None, None, None):
+        raise UserError("--position, --rope and --qk-norm apply to Otter only")
     fill(args, ENSEMBLE if args.ensemble else {}, TUNED if args.recipe == "tuned" else {})
-    fill(args, FUXI if args.arch == "fuxi" else {}, dict(recipe="paper"), PAPER)
+    fill_rest(args, FUXI if args.arch == "fuxi" else {}, dict(recipe="paper"))
     return design_of(args)
 
 
@@ -526,11 +538,13 @@ def fine_tuned(args: Args) -> tuple[Forecaster, Store]:
     ):
         if getattr(args, flag) not in (None, own := getattr(parent.design, flag)):
             raise UserError(f"{args.init_from} has --{flag} {own}, which its weights fix; leave the flag out")
+    if args.recipe not in (None, parent.info["pretraining"]["recipe"]):
+        raise UserError(f"{args.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
     rate = parent.info["pretraining"]["lr"]
     if args.rollout and args.rollout[1] > 1:  # the paper starts from pretraining's last rate
         fill(args, DEMO_ROLLOUT if parent.info["synthetic"] else {}, ROLLOUT, dict(lr=rate / 100))
     fill(args, dict(ensemble=parent.info["settings"]["ensemble"]) if parent.design.noise else {})
-    fill(args, ENSEMBLE if args.ensemble else {}, dict(epochs=1, lr=rate / 10))
+    fill(args, ENSEMBLE | dict(lr=rate / 5) if args.ensemble else {}, dict(epochs=1, lr=rate / 10))
     store = inherit(parent, args)
     model = build(design_of(args), store, args, parent)
     adapt(parent, model)
@@ -614,10 +628,10 @@ def step_flags(parser: Parser, defaults: dict[str, Any]) -> None:
     add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
     add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
     add("--compile", "use torch.compile (on CUDA only)", action=argparse.BooleanOptionalAction)
-    add("--low-memory", "recompute activations, and default to --batch-size 1 --accum 16", action="store_true")
+    add("--low-memory", "recompute activations, and by default split a step into single samples", action="store_true")
     add("--batch-size", "samples in one forward pass", type=count)
     add("--accum", "forward passes in one optimiser step", type=count)
-    add("--optimizer", "muon leaves all but the 2-D weights to AdamW", choices=("muon", "adamw"))
+    add("--optimizer", "Muon for 2-D weights, for convolutions too, or for none", choices=("muon", "muon-all", "adamw"))
     add("--dropout", "on the feed-forward hidden values and attention's output", type=share)
     add("--drop-path", "chance of skipping a layer; in FuXi, the last one", type=share)
 
