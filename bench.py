@@ -21,11 +21,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+import flags
 import train
 from data import STEP, VARIABLES, Channel, Grid, Parser, Period, Store, append, command, create_store, number
+from flags import Args
 from ingest import OTTER_LEVELS, OTTER_VARIABLES, parse_grid
 from model import Design, Dropout, Forecaster, pick_device
-from train import Args, Trainer
+from train import Trainer
 
 PAPER_SAMPLES = 1.2e6
 
@@ -165,15 +167,15 @@ def loader_rate(store: Store, device: torch.device, batch_size: int) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
-    train.step_flags(parser, train.PAPER)
-    train.model_flags(parser)
+    flags.step_flags(parser, flags.PAPER)
+    flags.model_flags(parser)
     add = parser.add_argument
     add("--grid", default="240x121", metavar="LONxLAT", help="the grid (%(default)s)")
     add("--repeats", type=number(int, 1), default=5, help="steps to time (%(default)s)")
     add("--no-baseline", action="store_true", help="time the tuned path alone")
     parser.set_defaults(steps=None, epochs=None, train=None, val=None, ensemble=None)
-    args = train.parse(parser, argv)
-    device, design = pick_device(args.device), train.default_design(args)
+    args = flags.parse(parser, argv)
+    device, design = pick_device(args.device), flags.default_design(args)
     with tempfile.TemporaryDirectory() as folder:
         store = random_store(Path(folder), parse_grid(args.grid))
         columns = {"tuned": measure(design, store, args, plain=False)}

@@ -522,12 +522,12 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def number(kind: type, low: float, below: float = np.inf) -> Callable[[str], Any]:
-    """An argparse type for a number from `low` up to, but not including, `below`."""
+def number(kind: type, low: float, high: float = sys.float_info.max) -> Callable[[str], Any]:
+    """An argparse type for a finite number from `low` to `high`."""
 
     def parse(text: str) -> Any:
-        if not low <= (value := kind(text)) < below:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and below {below}" * (below < np.inf))
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < 1e300))
         return value
 
     parse.__name__ = kind.__name__  # argparse names the type when it rejects a value

@@ -25,12 +25,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import flags
 import train
 from bench import forecast_seconds
 from data import SYNTHETIC, Period, Store, UserError, command, number, spread
 from evaluate import label, shown
+from flags import Args
 from model import Forecaster, Otter, load, newest_run
-from train import Args, Loss
+from train import Loss
 
 RECIPES = dict(
     tuned=dict(start="teacher", feature_weight=0.0, feature_decay=1.0),
@@ -141,15 +143,16 @@ def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
             "the teacher is an ensemble model; distil its parent, then fine-tune the student with --ensemble"
         )
     weights = SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count
-    train.fill(args, dict(recipe="tuned", dropout=0.0, anchors=default_anchors(count, most), block_weights=weights))
+    flags.fill(args, dict(recipe="tuned", dropout=0.0, anchors=default_anchors(count, most), block_weights=weights))
     if len(args.anchors) != count or args.anchors != sorted(set(args.anchors)) or args.anchors[-1] > most:
         raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
     if len(args.block_weights) != count:
         raise UserError(f"--block-weights takes {count} weights, one for each student block")
     pretraining = teacher.info["pretraining"]
-    train.fill(args, RECIPES[args.recipe], {flag: pretraining[flag] for flag in ("steps", "epochs", "cooldown")})
-    train.fill(args, dict(lr=pretraining["lr"] * (0.3 if args.start == "teacher" else 1)))
-    store = train.inherit(teacher, args)
+    flags.fill(args, RECIPES[args.recipe], {flag: pretraining[flag] for flag in ("steps", "epochs", "cooldown")})
+    flags.fill(args, dict(lr=pretraining["lr"] * (0.3 if args.start == "teacher" else 1)))
+    store = Store(args.data or teacher.info["store"])
+    flags.inherit(args, teacher, store)
     if (store.channels, store.statics) != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
 
@@ -215,9 +218,9 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, real = train.run_flags(__doc__, {}), number(float, 0)
+    parser, real = flags.run_flags(__doc__, {}), number(float, 0)
     parser.epilog = "Other defaults are those of the teacher's pretraining; see docs/distill.md."
-    add = train.flag_group(parser, "distillation", RECIPES["tuned"])
+    add = flags.flag_group(parser, "distillation", RECIPES["tuned"])
     add("--teacher", "the model to distil (the newest finished run that is not a student)", metavar="CHECKPOINT")
     add("--student-blocks", "how many blocks the student has", type=number(int, 1), metavar="N")
     add("--recipe", "where the defaults come from (tuned); scratch trains as the teacher did", choices=list(RECIPES))
@@ -225,13 +228,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--anchors", "the teacher's block for each of the student's (evenly spaced)", nargs="+", type=number(int, 1))
     add("--block-weights", "each anchor's weight (1 0.8 0.6 0.4 1 1 for six, else all 1)", nargs="+", type=real)
     add("--feature-weight", "of the feature loss at the first step; the paper's is 0.01", type=real)
-    add("--feature-decay", "multiplies that weight each step; the paper's is 0.995", type=number(float, 0, 1 + 1e-9))
+    add("--feature-decay", "multiplies that weight each step; the paper's is 0.995", type=number(float, 0, 1))
     add(
         "--teacher-share",
         "of the forecast loss, with the teacher's forecast as target",
-        type=number(float, 0, 1 + 1e-9),
+        type=number(float, 0, 1),
     )
-    args = train.parse(parser, argv)
+    args = flags.parse(parser, argv)
     args.teacher = args.teacher and str(Path(args.teacher).resolve())
     with train.run_folder(args):
         begun = train.resumed(args)

@@ -25,27 +25,8 @@ import xarray as xr
 from torch import Tensor
 from tqdm import tqdm
 
-from data import (
-    DEFAULT_STORE,
-    STEP,
-    SYNTHETIC,
-    VARIABLES,
-    Channel,
-    Grid,
-    Parser,
-    Period,
-    Store,
-    UserError,
-    atomic,
-    command,
-    dates,
-    hours,
-    is_named,
-    lead_hours,
-    number,
-    size_text,
-    split,
-)
+from data import DEFAULT_STORE, STEP, SYNTHETIC, VARIABLES, Channel, Grid, Parser, Period, Store, UserError, atomic
+from data import command, dates, hours, is_named, lead_hours, number, size_text, split
 from model import Forecaster, Otter, ensemble_size, load, member_flags, newest_run, pick_device
 from train import fair_crps
 
@@ -329,7 +310,7 @@ def read_reference(path: Path, choice: str | None) -> Reference:
     if not models:
         raise UserError(f"{path} holds no global RMSE")
     runs = [name for name in models if name not in BASELINES]
-    own_analysis = [name for name in models if name.endswith(":hres_t0")]  # the paper's reference
+    own_analysis = [name for name in models if name.lower().endswith(":hres_t0")]  # the paper's reference
     matches = [name for name in models if choice in (name, name.partition(":")[0])] if choice else own_analysis or runs
     if len(matches) != 1:
         raise UserError(f"choose one model in {path} with --reference-model: {', '.join(models)}")
@@ -371,23 +352,28 @@ def csv_records(path: Path) -> list[dict[str, Any]]:
     def to_number(text: str) -> float:
         return float(text.replace(",", ".") if delimiter == ";" else text)
 
-    records = []
+    records, spellings = [], dict[str, str]()
     for cells in reader:
         row = dict(zip(header, (cell.strip().removeprefix("'") for cell in cells), strict=False))
-        if not any(row.values()) or row.get("metric", "rmse") != "rmse" or row.get("region", "global") != "global":
+        scope = row.get("metric", "rmse").lower(), row.get("region", "global").lower()
+        if not any(row.values()) or scope != ("rmse", "global"):
             continue
         try:
             if any(cells[len(header) :]):
-                raise ValueError("more cells than columns")
+                raise ValueError
+            model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
+            name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
+            upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
             record = dict(
-                model=":".join(row[key] for key in ("model", "truth") if key in row) or path.stem,
-                variable=next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"]),
-                level=to_number(row["level"]) if row["level"] else None,
+                model=spellings.setdefault(model.lower(), model),
+                variable=name,
+                level=to_number(row["level"]) if upper else None,
                 lead_hours=to_number(row["lead_hours"]),
                 value=to_number(row["rmse" if "rmse" in header else "value"] or "nan"),
             )
-        except (KeyError, ValueError) as error:
-            raise UserError(f"{path}, line {skipped + reader.line_num}: cannot read {cells} ({error})") from None
+        except (KeyError, ValueError):
+            where = f"{path}, line {skipped + reader.line_num}"
+            raise UserError(f"{where}: {cells} needs one cell for each column, with plain numbers") from None
         records.append(record)
     return records
 

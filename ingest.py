@@ -25,29 +25,8 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from data import (
-    STEP,
-    VARIABLES,
-    Channel,
-    Grid,
-    Period,
-    Store,
-    UserError,
-    append,
-    begun,
-    create_store,
-    dates,
-    hours,
-    index_dtype,
-    is_named,
-    list_times,
-    locked,
-    needs_extra,
-    physical_memory,
-    prefetch,
-    size_text,
-    spread,
-)
+from data import STEP, VARIABLES, Channel, Grid, Period, Store, UserError, append, begun, create_store, dates, hours
+from data import index_dtype, is_named, list_times, locked, needs_extra, physical_memory, prefetch, size_text, spread
 
 BUCKET = "https://storage.googleapis.com/weatherbench2/datasets/era5"
 WEATHERBENCH = {

@@ -39,6 +39,7 @@ import plot
 import toy
 import train
 from data import Channel, Grid, Period, Store, UserError
+from flags import FUXI, PAPER, TUNED, Args, design_of
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
 
@@ -219,7 +220,7 @@ def test_size_and_cost_equal_the_released_networks(dim, depths, count, teraflops
 
 @pytest.mark.parametrize(("blocks", "count"), [(48, 1490e6), (6, 300e6)])
 def test_fuxi_at_full_size(blocks, count):
-    flags = {key: value for key, value in train.FUXI.items() if hasattr(Design, key)} | dict(depths=(blocks,))
+    flags = {key: value for key, value in FUXI.items() if hasattr(Design, key)} | dict(depths=(blocks,))
     net = full_size(Design(arch="fuxi", **flags), Grid.regular(1440, 721), 70, 0)
     assert net.size() == pytest.approx(count, rel=0.01)
     assert step_once(net, torch.zeros(1, 2, 70, 721, 1440, device="meta")).shape == (1, 70, 721, 1440)
@@ -374,6 +375,14 @@ def test_bfloat16_keeps_a_small_change_to_a_large_field():
     assert torch.allclose(step_once(net, past) - past[:, -1], torch.tensor(3000 * 2**-10), atol=0.01)
 
 
+def test_tendencies_are_the_changes_between_frames_in_their_own_units():
+    net = small(tendencies=True, clock="none")
+    net.change.fill_(0.5)
+    with distill.watching([net.backbone], inputs=True) as seen:
+        step_once(net, torch.tensor([1.0, 2, 4, 7]).view(1, 4, 1, 1, 1).expand(1, 4, 2, 17, 32))
+    assert seen[0][0, :, 0, 0].tolist() == [2, 2, 4, 4, 6, 6, 7, 7]
+
+
 def test_a_new_scaled_head_is_persistence():
     past = torch.randn(1, 4, 2, 17, 32)
     assert torch.equal(step_once(small(scaled_head=True), past), past[:, -1])
@@ -404,7 +413,7 @@ def test_checkpoint_describes_itself(trained, store):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 0.06)])
 def test_muon_equals_torch_muon(dtype, tolerance):
     start = [torch.randn(shape) for shape in [(48, 16), (16, 24), (16, 24), (16, 80), (80, 16)]]
-    ours = [x.clone().requires_grad_() for x in start]
+    ours = [x.clone().requires_grad_() for x in [*start[:4], start[4].view(80, 4, 2, 2)]]
     theirs = [x.clone().requires_grad_() for x in [*start[0].chunk(3), *start[1:]]]
     optimisers = (
         Muon([dict(params=ours[:1], split=3), dict(params=ours[1:])], 0.1, 0.1, dtype=dtype),
@@ -413,11 +422,11 @@ def test_muon_equals_torch_muon(dtype, tolerance):
     for step in range(4):
         grads = [None if (step, i) == (1, 2) else torch.randn_like(x) for i, x in enumerate(start)]
         for weight, grad in zip(ours + theirs, [*grads, *grads[0].chunk(3), *grads[1:]], strict=True):
-            weight.grad = None if grad is None else grad.clone()
+            weight.grad = None if grad is None else grad.clone().view_as(weight)
         for optimiser in optimisers:
             optimiser.step()
     for first, a, b in zip(start, ours, [torch.cat(theirs[:3]), *theirs[3:]], strict=True):
-        assert (a - b).norm() < tolerance * (b - first * 0.99**4).norm()
+        assert (a.flatten(1) - b).norm() < tolerance * (b - first * 0.99**4).norm()
 
 
 def test_gram_form_equals_the_plain_iteration_on_an_ill_conditioned_matrix():
@@ -456,10 +465,12 @@ def test_fair_crps_equals_the_closed_form_for_a_gaussian(members):
 
 
 def test_schedule_and_curriculum():
-    args = train.Args(lr=2e-4, final_lr=0.01, warmup=None, cooldown=0, rollout=(4, 12))
+    args = Args(lr=2e-4, final_lr=0.01, warmup=None, cooldown=0.0, rollout=(4, 12))
     rates = [train.learning_rate(args, step, 75_500) for step in (0, 499, 38_000, 75_499)]
     assert rates == pytest.approx([4e-7, 2e-4, 1.01e-4, 2e-6], rel=1e-4)
     assert train.learning_rate(args, 4, 100) == pytest.approx(1e-4)  # the warm-up is a tenth of a short run
+    args.cooldown = 0.4
+    assert [train.learning_rate(args, step, 5500) for step in (3500, 4500)] == pytest.approx([2e-4, 1.01e-4])
     assert [train.horizon(args, step, 18) for step in range(18)] == [n for n in range(4, 13) for _ in range(2)]
 
 
@@ -504,6 +515,8 @@ ABLATIONS = {
     "--clock solar": lambda net, _: net.backbone.embed.in_channels == 4 * 6 + 7,
     "--scaled-head": lambda net, _: net.backbone.head.weight.abs().max() < 0.01,
     "--tendencies": lambda net, _: net.design.tendencies,
+    "--qk-norm": lambda net, _: isinstance(first_layer(net).attention.norm, torch.nn.RMSNorm),
+    "--optimizer muon-all": lambda _, groups: len(groups[1]["params"]) == 10 * 3 + 1 + 7,  # the 7 convolutions
 }
 
 
@@ -526,14 +539,12 @@ def test_training_learns(trained):
     assert float(last["val_loss"]) < 0.5 * float(last["val_persistence"])
 
 
-@pytest.mark.parametrize(
-    "flags", [{}, dict(arch="fuxi", depths=(2,)), train.TUNED | dict(noise=4, ensemble=2, loss="crps")]
-)
+@pytest.mark.parametrize("flags", [{}, dict(arch="fuxi", depths=(2,)), TUNED | dict(noise=4, ensemble=2, loss="crps")])
 def test_a_step_runs_on_the_meta_device(flags, store, monkeypatch):
     monkeypatch.setattr(train, "pick_device", lambda _: torch.device("meta"))
     settings = dict(dim=16, heads=2, depths=(1, 0, 1, 0, 1), mask_poles=True, accum=1, drop_path=0) | flags
-    args = train.Args(**train.PAPER | settings, device=None, precision=None, compile=None, low_memory=True)
-    net = Forecaster(train.design_of(args), GRID, store.channels, store.statics)
+    args = Args(**PAPER | settings, device=None, precision=None, compile=None, low_memory=True)
+    net = Forecaster(design_of(args), GRID, store.channels, store.statics)
     trainer = train.Trainer(net, args)
     loss, _ = trainer.gradient(store.batches([np.arange(12).reshape(2, 6)], torch.device("meta")), 0)
     trainer.update(1e-3)
@@ -853,7 +864,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(store, base_run):
     convert(weather(120, seed=1), name="other")
     causes = {
         "": "already holds a run",
-        "--resume --lr 1": "--lr 0.003, not 1",
+        "--resume --lr 1": "--lr 0.003, not --lr 1",
         "--resume --data other": "not the store",
     }
     for flags, cause in causes.items():
@@ -994,7 +1005,7 @@ def test_a_student_with_every_block_starts_as_its_teacher(teacher, blocks, reque
 def test_the_papers_loss_equals_a_calculation_by_hand(trained, store):
     run(distill, "--student-blocks 6 --recipe paper --steps 1 --out student --teacher", trained)
     teacher, student = model.load(trained), model.load("student")
-    args = train.Args(**student.info["settings"])
+    args = Args(**student.info["settings"])
     assert (args.lr, args.optimizer, args.start) == (5e-6, "adamw", "random")
     frames, times = store.read(np.arange(5)[None]), torch.tensor(store.times[None, :5])
     features = {}
@@ -1192,6 +1203,7 @@ def made_up_reference(form):
     spreadsheet = (
         "\ufeffMy table\r\n\r\n" + MADE_UP.replace(",", ";").replace(".", ",").replace("\n", "\r\n") + ";;;;;\r\n"
     )
+    spreadsheet = spreadsheet.replace("HRES;hres_t0;2m_temperature;;72", "Hres;HRES_T0; T2M ;2;72")
     Path("reference.csv").write_text(spreadsheet if form == "spreadsheet" else MADE_UP, "utf-8")
     return Path("reference.csv")
 

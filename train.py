@@ -4,12 +4,10 @@
     python train.py --init-from RUN --rollout 4:12     rollout fine-tuning
     python train.py --resume --out RUN                 continue a run that was stopped
 
-A flag that is not given takes its value from the tables below. A step's samples, rate, horizon and
-random numbers follow from the seed and the step's number alone, so resuming needs only the weights
-and the optimisers' state.
+A step's samples, rate, horizon and random numbers follow from the seed and the step's number alone,
+so resuming needs only the weights and the optimisers' state. flags.py has the flags and defaults.
 """
 
-import argparse
 import csv
 import itertools
 import math
@@ -18,7 +16,6 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,49 +26,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+import flags
 import toy
-from data import (
-    DEFAULT_STORE,
-    LESS_MEMORY,
-    SYNTHETIC,
-    Channel,
-    Parser,
-    Period,
-    Store,
-    UserError,
-    atomic,
-    command,
-    is_named,
-    locked,
-    number,
-    physical_memory,
-    split,
-    spread,
-)
+from data import DEFAULT_STORE, LESS_MEMORY, SYNTHETIC, Channel, Period, Store, UserError, atomic, command, is_named
+from data import locked, physical_memory, split, spread
+from flags import Args
 from model import RUNS, Design, Forecaster, Windows, adapt, has_bfloat16, load, pick_device, read_checkpoint, save
 from muon import Muon
 
-Args = argparse.Namespace
 Objective = Callable[["Loss", Tensor, Tensor, int], Tensor]  # (loss, frames, times, step) to what is minimised
 
-PAPER = asdict(Design()) | dict(
-    epochs=20, batch_size=4, accum=4, optimizer="muon", lr=2e-4, final_lr=0.01, weight_decay=0.1, clip=10.0,
-    loss="rmse", loss_weights=[], rollout=(1, 1), ensemble=1, cooldown=0.0, seed=0,
-)  # fmt: skip
-FUXI = dict(
-    dim=1536, depths=(48,), heads=8, patch=4, ffn="gelu", mask_poles=True, dropout=0.0, drop_path=0.2,
-    optimizer="adamw", lr=2.5e-4, loss="l1", clock="none",
-)  # fmt: skip
-TUNED = dict(
-    clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
-    optimizer="muon-all", cooldown=0.4,
-)  # fmt: skip
-ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
-ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
-DEMO = dict(recipe="tuned", dim=48, heads=3, steps=500, batch_size=4, accum=1, lr=1e-2)
-DEMO_FUXI = dict(depths=(12,), patch=2, lr=5e-3)
-DEMO_ROLLOUT = dict(steps=80, lr=1e-3)
-INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum"  # from a parent's pretraining
 FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
 LOG_HEADER = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence\n"
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
@@ -262,8 +226,8 @@ def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def validate(model: Forecaster, loss: Loss, store: Store, args: Args) -> dict[str, float]:
-    rows, device = validation_rows(model, store, args.rollout[1]), model.scale.device
+def validate(model: Forecaster, loss: Loss, store: Store, rows: np.ndarray, args: Args) -> dict[str, float]:
+    device = model.scale.device
     totals = torch.zeros(2, device=device)
     model.eval()
     for frames, times in store.batches(np.split(rows, range(args.batch_size, len(rows), args.batch_size)), device):
@@ -321,7 +285,7 @@ def micro_batches(args: Args) -> int:
     return share // math.gcd(share, args.batch_size)
 
 
-def announce(model: Forecaster, store: Store, args: Args, samples: int) -> None:
+def announce(model: Forecaster, store: Store, args: Args) -> None:
     info, kind = model.info, "bfloat16" if model.autocast else "float32"
     synthetic = f" ({SYNTHETIC})" * store.synthetic
     print(
@@ -330,20 +294,20 @@ def announce(model: Forecaster, store: Store, args: Args, samples: int) -> None:
     print("periods:", ", ".join(f"{name} {period or 'none'}" for name, period in info["periods"].items()))
     print(f"device: {model.scale.device}{f' x {WORLD}' * (WORLD > 1)}, {kind}" + ", compiled" * args.compile)
     print(f"model: {model.design.arch}, {model.size():,} parameters")
-    print(f"run: {args.out}, {info['steps']:,} steps of {args.batch_size * args.accum} samples, from {samples:,}")
-    print(f"resuming from step {info['step']}\n" * bool(info["step"]), end="", flush=True)
+    print(f"run: {args.out}, {info['steps']:,} steps of {args.batch_size * args.accum} samples", flush=True)
 
 
 def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None = None) -> None:
     """Train from the step that the model has reached. `objective` replaces `rollout_loss`."""
     out, info, per_step = Path(args.out), model.info, args.batch_size * args.accum
     samples = samples_in(store, Period.parse(info["periods"]["train"]), model.history, args.rollout[1])
-    validation = info["periods"]["val"] and validation_rows(model, store, args.rollout[1]) is not None
+    validation = validation_rows(model, store, args.rollout[1]) if info["periods"]["val"] else None
     first = info["step"]
     steps = info["steps"] = args.steps or math.ceil(args.epochs * len(samples) / per_step)
     trainer = Trainer(model, args, objective)
-    announce(model, store, args, len(samples))
+    announce(model, store, args)
     if first:
+        print(f"resuming from step {first}", flush=True)
         for optimiser, state in zip(trainer.optimisers, read_checkpoint(out / "resume.pt")["optimisers"], strict=True):
             optimiser.load_state_dict(state)
 
@@ -381,8 +345,8 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
             row |= dict(horizon=horizon(args, step, steps), grad_norm=size, skipped=info["skipped"])
             bar.set_postfix_str(f"loss {value:.4f}, {per_step / seconds:.1f} samples/s", refresh=False)
             bar.update()
-            if validation and RANK == 0 and (done % val_every == 0 or done == steps):
-                row |= validate(model, trainer.loss, store, args)
+            if validation is not None and RANK == 0 and (done % val_every == 0 or done == steps):
+                row |= validate(model, trainer.loss, store, validation, args)
                 bar.write(
                     "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}".format(**row)
                 )
@@ -399,30 +363,6 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
 
 
 # ---- Setting a run up
-
-
-def fill(args: Args, *tables: dict[str, Any]) -> None:
-    """Give each flag that is still unset its value from the first table that has it."""
-    for table in tables:
-        for flag, value in table.items():
-            has_length = flag in ("steps", "epochs") and (args.steps or args.epochs)
-            if getattr(args, flag, None) is None and not has_length:
-                setattr(args, flag, value)
-
-
-def fill_rest(args: Args, *tables: dict[str, Any]) -> None:
-    """Fill every flag that is left, from these tables and lastly from the paper's."""
-    one_at_a_time = args.low_memory and not (args.batch_size or args.accum)
-    fill(args, *tables, PAPER)
-    if one_at_a_time:
-        args.batch_size, args.accum = 1, args.batch_size * args.accum
-
-
-def design_of(args: Args) -> Design:
-    counts = (1,) if args.arch == "fuxi" else (3, 5)
-    if len(args.depths) not in counts or not any(args.depths):
-        raise UserError(f"--depths takes {' or '.join(map(str, counts))} counts for {args.arch}, not all 0")
-    return Design(**{field.name: getattr(args, field.name) for field in fields(Design)})
 
 
 def check_memory(design: Design, store: Store, args: Args) -> None:
@@ -447,7 +387,7 @@ def build(design: Design, store: Store, args: Args, parent: Forecaster | None = 
     """A new forecaster for a store, with random weights, the training period's statistics and its `info`."""
     periods = inherited_periods(parent, store, args) if parent else split(store, args.train, args.val)
     assert periods["train"]
-    samples_in(store, periods["train"], 1, 1)
+    samples_in(store, periods["train"], 1, 1)  # the statistics need at least one 6-hour change
     check_memory(design, store, args)
     torch.manual_seed(args.seed)
     model = Forecaster(design, store.grid, store.channels, store.statics)
@@ -493,60 +433,19 @@ def inherited_periods(parent: Forecaster, store: Store, args: Args) -> dict[str,
     return periods
 
 
-def inherit(parent: Forecaster, args: Args) -> Store:
-    """Take unset flags from a parent model, and open the store."""
-    store = Store(args.data or parent.info["store"])
-    names = [channel.name for channel in store.channels]
-    weights = [w for w in parent.info["settings"]["loss_weights"] if any(is_named(n, w.split("=")[0]) for n in names)]
-    kept = {flag: parent.info["pretraining"][flag] for flag in INHERITED}
-    fill_rest(args, asdict(parent.design), kept, dict(loss_weights=weights))
-    return store
-
-
-def default_design(args: Args) -> Design:
-    """Fill in the flags of a run from scratch, and return its design."""
-    if args.arch == "fuxi" and (args.position, args.rope, args.qk_norm) != (None, None, None):
-        raise UserError("--position, --rope and --qk-norm apply to Otter only")
-    fill(args, ENSEMBLE if args.ensemble else {}, TUNED if args.recipe == "tuned" else {})
-    fill_rest(args, FUXI if args.arch == "fuxi" else {}, dict(recipe="paper"))
-    return design_of(args)
-
-
 def from_scratch(args: Args) -> tuple[Forecaster, Store]:
     if not args.data and not Path(DEFAULT_STORE).exists():
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
-        fill(args, DEMO_FUXI if args.arch == "fuxi" else {}, DEMO)
+        flags.fill(args, flags.DEMO_FUXI if args.arch == "fuxi" else {}, flags.DEMO)
         args.data = toy.cached()
     store = Store(args.data or DEFAULT_STORE)
-    return build(default_design(args), store, args), store
+    return build(flags.default_design(args), store, args), store
 
 
 def fine_tuned(args: Args) -> tuple[Forecaster, Store]:
     parent = load(args.init_from)
-    for flag in (
-        "arch",
-        "dim",
-        "depths",
-        "heads",
-        "patch",
-        "ffn",
-        "position",
-        "clock",
-        "scaled_head",
-        "tendencies",
-        "qk_norm",
-    ):
-        if getattr(args, flag) not in (None, own := getattr(parent.design, flag)):
-            raise UserError(f"{args.init_from} has --{flag} {own}, which its weights fix; leave the flag out")
-    if args.recipe not in (None, parent.info["pretraining"]["recipe"]):
-        raise UserError(f"{args.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
-    rate = parent.info["pretraining"]["lr"]
-    if args.rollout and args.rollout[1] > 1:  # the paper starts from pretraining's last rate
-        fill(args, DEMO_ROLLOUT if parent.info["synthetic"] else {}, ROLLOUT, dict(lr=rate / 100))
-    fill(args, dict(ensemble=parent.info["settings"]["ensemble"]) if parent.design.noise else {})
-    fill(args, ENSEMBLE | dict(lr=rate / 5) if args.ensemble else {}, dict(epochs=1, lr=rate / 10))
-    store = inherit(parent, args)
-    model = build(design_of(args), store, args, parent)
+    store = Store(args.data or parent.info["store"])
+    model = build(flags.fine_tuning_design(args, parent, store), store, args, parent)
     adapt(parent, model)
     return model, store
 
@@ -585,8 +484,8 @@ def resumed(args: Args) -> tuple[Forecaster, Store] | None:
     if ("student_blocks" in settings) != ("student_blocks" in args):
         raise UserError(f"resume {args.out} with the script that began it, train.py or distill.py")
     for flag, value in settings.items():
-        if getattr(args, flag, None) not in (None, value):
-            raise UserError(f"{args.out} began with --{flag.replace('_', '-')} {value}, not {getattr(args, flag)}")
+        if (given := getattr(args, flag, None)) not in (None, value):
+            raise UserError(f"{args.out} began with {flags.as_typed(flag, value)}, not {flags.as_typed(flag, given)}")
     vars(args).update(settings)
     store = Store(args.data or model.info["store"])
     if store.fingerprint(store.rows(Period.parse(model.info["periods"]["train"]))) != model.info["fingerprint"]:
@@ -595,117 +494,10 @@ def resumed(args: Args) -> tuple[Forecaster, Store] | None:
     return model, store
 
 
-# ---- Flags
-
-
-def rollout_range(text: str) -> tuple[int, int]:
-    shortest, _, longest = text.partition(":")
-    if not 1 <= int(shortest) <= int(longest or shortest):
-        raise ValueError
-    return int(shortest), int(longest or shortest)
-
-
-def loss_weight(text: str) -> str:
-    number(float, 0)(text.partition("=")[2])
-    return text
-
-
-def flag_group(parser: Parser, title: str, defaults: dict[str, Any]) -> Callable[..., None]:
-    """A function that declares flags. They parse to None when not given; help shows `defaults`."""
-    group = parser.add_argument_group(title)
-
-    def add(flag: str, text: str, **options: Any) -> None:
-        default = defaults.get(flag[2:].replace("-", "_"))
-        shown = f" ({default})" if isinstance(default, str | int | float) and default != 0 else ""
-        group.add_argument(flag, help=text + shown, default=None, **options)
-
-    return add
-
-
-def step_flags(parser: Parser, defaults: dict[str, Any]) -> None:
-    """The flags that set the cost of a step, which bench.py takes too."""
-    add, count, share = flag_group(parser, "one step", defaults), number(int, 1), number(float, 0, 1)
-    add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
-    add("--compile", "use torch.compile (on CUDA only)", action=argparse.BooleanOptionalAction)
-    add("--low-memory", "recompute activations, and by default split a step into single samples", action="store_true")
-    add("--batch-size", "samples in one forward pass", type=count)
-    add("--accum", "forward passes in one optimiser step", type=count)
-    add("--optimizer", "Muon for 2-D weights, for convolutions too, or for none", choices=("muon", "muon-all", "adamw"))
-    add("--dropout", "on the feed-forward hidden values and attention's output", type=share)
-    add("--drop-path", "chance of skipping a layer; in FuXi, the last one", type=share)
-
-
-def run_flags(doc: str | None, defaults: dict[str, Any]) -> Parser:
-    """The flags that train.py and distill.py share."""
-    parser, count, real, share = Parser(doc), number(int, 1), number(float, 0), number(float, 0, 1)
-    add = flag_group(parser, "data and run", defaults)
-    add("--data", f"the store (a parent model's, else {DEFAULT_STORE}, else the demo)", metavar="STORE")
-    add("--train", "training period, such as 1979:2019 or 2025-12-01:2026-01-24", metavar="P")
-    add("--val", "validation period", metavar="P")
-    add("--out", f"the run's folder (a new one in {RUNS}/)", metavar="RUN")
-    add("--resume", "continue the run in --out, or start it if there is none", action="store_true")
-    add("--save-every", "steps between saves, besides every 25 minutes", type=count, metavar="STEPS")
-    add("--val-every", "steps between validations (a fifth of the run, at most 1000)", type=count, metavar="STEPS")
-    add("--seed", "seeds the weights, the order of samples and dropout (0)", type=number(int, 0, 2**63))
-    step_flags(parser, defaults)
-    add = flag_group(parser, "schedule and loss", defaults)
-    add("--epochs", "length in passes over the training period", type=count)
-    add("--steps", "length in optimiser steps, instead of --epochs", type=count)
-    add("--lr", "peak learning rate", type=real)
-    add("--warmup", "warm-up steps (500 or a tenth of the run, whichever is less)", type=number(int, 0))
-    add("--final-lr", "the share of --lr at which the cosine ends", type=share)
-    add(
-        "--cooldown",
-        "hold the rate, then lower it over this share of the run, instead of the cosine",
-        type=number(float, 0, 1.01),
-    )
-    add("--weight-decay", "decoupled, on every weight", type=real)
-    add("--clip", "largest gradient norm", type=number(float, 1e-6))
-    add("--loss", "each channel's area-weighted error", choices=("rmse", "l1", "mse"))
-    add("--loss-weights", "a variable's total weight, such as msl=1", nargs="+", type=loss_weight, metavar="NAME=W")
-    return parser
-
-
-def parse(parser: Parser, argv: Sequence[str] | None) -> Args:
-    args = parser.parse_args(argv)
-    if args.steps and args.epochs:
-        parser.error("give --epochs or --steps, not both")
-    if depths := getattr(args, "depths", None):
-        args.depths = tuple(depths + depths[1::-1] if len(depths) == 3 else depths)
-    return args
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = run_flags(__doc__, PAPER)
-    parser.epilog = "Defaults in brackets are Otter Base's. docs/training.md has FuXi's, fine-tuning's and the demo's."
-    add = flag_group(parser, "fine-tuning", PAPER)
-    add("--init-from", "start from this model, with its store, periods and design", metavar="CHECKPOINT")
-    add("--rollout", "train on rollouts that grow from MIN to MAX steps", type=rollout_range, metavar="MIN:MAX")
-    add("--ensemble", "train M members on the fair CRPS", type=number(int, 2), metavar="M")
-    model_flags(parser)
-    args = parse(parser, argv)
+    args = flags.parse(flags.train_flags(__doc__), argv)
     with run_folder(args):
         fit(*(resumed(args) or (fine_tuned(args) if args.init_from else from_scratch(args))), args)
-
-
-def model_flags(parser: Parser) -> None:
-    add, count, switch = flag_group(parser, "model", PAPER), number(int, 1), argparse.BooleanOptionalAction
-    add("--recipe", "where the defaults come from (paper; the demo uses tuned)", choices=("paper", "tuned"))
-    add("--arch", "the backbone; fuxi brings its own defaults", choices=("otter", "fuxi"))
-    add("--dim", "width of a token", type=count)
-    add("--depths", "blocks per stage: 3, mirrored, or all 5 (1 4 1); FuXi takes 1", nargs="+", type=number(int, 0))
-    add("--heads", "attention heads", type=count)
-    add("--window", "side of an attention window, in tokens (from the grid; 15 on 240x121)", type=count)
-    add("--patch", "side of a token, in grid points", type=count)
-    add("--ffn", "the feed-forward network", choices=("swiglu", "gelu"))
-    add("--position", "absolute position features", choices=("fourier", "harmonics"))
-    add("--rope", "rotary positions within windows", action=switch)
-    add("--mask-poles", "stop shifted windows from joining the two poles (off)", action=switch)
-    add("--clock", "how the model is told the time", choices=("fourier", "solar", "none"))
-    add("--scaled-head", "start the head at zero, in units of the 6-hour change (off)", action=switch)
-    add("--tendencies", "give the older frames as 6-hour changes (off)", action=switch)
-    add("--qk-norm", "normalise Otter's queries and keys (off)", action=switch)
 
 
 if __name__ == "__main__":
