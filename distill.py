@@ -43,7 +43,7 @@ RECIPES = dict(
     scratch=dict(start="random", feature_weight=0.0, feature_decay=1.0),
 )  # fmt: skip
 SIX_BLOCK_WEIGHTS = [1.0, 0.8, 0.6, 0.4, 1.0, 1.0]
-FIT_SAMPLES = 32  # for the regression start
+FIT_SAMPLES = 256  # for the regression start; well above the 32 time features, which could tell fewer apart
 
 
 @contextmanager
