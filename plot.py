@@ -45,7 +45,7 @@ def logarithmic(axes: Any, which: str) -> None:
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
     axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    axis.set_minor_formatter("{x:g}" if high < 20 * low else "")
 
 
 def lead_axis(axes: Any, leads: xr.DataArray) -> None:
