@@ -43,7 +43,7 @@ RECIPES = dict(
     scratch=dict(start="random", feature_weight=0.0, feature_decay=1.0),
 )  # fmt: skip
 SIX_BLOCK_WEIGHTS = [1.0, 0.8, 0.6, 0.4, 1.0, 1.0]
-FIT_SAMPLES = 256  # for the regression start; well above the 32 time features, which could tell fewer apart
+FIT_SAMPLES = 64  # for the regression start
 
 
 @contextmanager
@@ -98,11 +98,13 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     """Make the student the best linear imitation, patch by patch, of the teacher's 6-hour change.
 
     One fit puts that imitation into the first channels of the input projection. With the blocks
-    made to start as the identity, a second fit has the head read it out of what arrives there.
+    made to start as the identity, a second fit has the head read it out of what arrives there. The
+    time features start with zero weights: a fit to their slow waves runs wild after the training period.
     """
     net, device = student.backbone, student.scale.device
     period = Period.parse(student.info["periods"]["train"])
     rows = spread(train.samples_in(store, period, student.history, 1), FIT_SAMPLES)
+    fields = net.embed.in_channels - student.clock.size
     patch: dict[str, Any] = dict(kernel_size=net.embed.kernel_size, stride=net.embed.stride)
 
     def pairs(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
@@ -113,7 +115,7 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
                 one_step(student, *batch)
             change, ones = changes[0], torch.ones_like(changes[0][:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
-            x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0], **patch)
+            x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
             yield x[0].T, F.unfold(change / overlap, **patch)[0].T
 
     student.eval()
@@ -128,7 +130,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     powers, directions = torch.linalg.eigh(moments)  # in rising order
     keep = min(int((powers > 1e-6 * powers[-1]).sum()), student.design.dim)
     projection = (imitation @ directions / powers.sqrt())[:, len(powers) - keep :]  # channels of unit size
-    net.embed.weight[:keep] = projection.T.reshape(keep, *net.embed.weight.shape[1:])
+    net.embed.weight[:keep, :fields] = projection.T.reshape(keep, fields, *net.embed.kernel_size)
+    net.embed.weight[:, fields:] = 0
     net.get_parameter("embed.bias")[:keep] = 0
     net.head.weight.copy_(least_squares(pairs(net.head)).reshape(net.head.weight.shape))
     net.get_parameter("head.bias").zero_()
@@ -139,9 +142,7 @@ def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
     if not count or count > most:
         raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
     if teacher.design.noise:
-        raise UserError(
-            "the teacher is an ensemble model; distil its parent, then fine-tune the student with --ensemble"
-        )
+        raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
     weights = SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count
     flags.fill(args, dict(recipe="tuned", dropout=0.0, anchors=default_anchors(count, most), block_weights=weights))
     if len(args.anchors) != count or args.anchors != sorted(set(args.anchors)) or args.anchors[-1] > most:
@@ -219,7 +220,7 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser, real = flags.run_flags(__doc__, {}), number(float, 0)
-    parser.epilog = "Other defaults are those of the teacher's pretraining; see docs/distill.md."
+    parser.epilog = "Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate."
     add = flags.flag_group(parser, "distillation", RECIPES["tuned"])
     add("--teacher", "the model to distil (the newest finished run that is not a student)", metavar="CHECKPOINT")
     add("--student-blocks", "how many blocks the student has", type=number(int, 1), metavar="N")
@@ -227,13 +228,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--start", "the student's first weights; the paper's are random", choices=("teacher", "random", "regression"))
     add("--anchors", "the teacher's block for each of the student's (evenly spaced)", nargs="+", type=number(int, 1))
     add("--block-weights", "each anchor's weight (1 0.8 0.6 0.4 1 1 for six, else all 1)", nargs="+", type=real)
-    add("--feature-weight", "of the feature loss at the first step; the paper's is 0.01", type=real)
+    add("--feature-weight", "of the feature loss at the first step; the paper's is 0.01 (0)", type=real)
     add("--feature-decay", "multiplies that weight each step; the paper's is 0.995", type=number(float, 0, 1))
-    add(
-        "--teacher-share",
-        "of the forecast loss, with the teacher's forecast as target",
-        type=number(float, 0, 1),
-    )
     args = flags.parse(parser, argv)
     args.teacher = args.teacher and str(Path(args.teacher).resolve())
     with train.run_folder(args):

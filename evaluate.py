@@ -14,7 +14,7 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -221,6 +221,12 @@ class Scorer:
         return xr.Dataset(variables, coords).transpose("model", "channel", "shown", "region", "lead_hours", ...)
 
 
+def shared_channels(store: Store, models: Collection[Forecaster]) -> list[Channel]:
+    if channels := [c for c in store.channels if all(c in model.channels for model in models)]:
+        return channels
+    raise UserError("these models share no variable; score them one at a time")
+
+
 def choose_starts(store: Store, test: Period, leads: int | None) -> tuple[np.ndarray, int]:
     """The rows at 00 and 12 UTC with all their history and truth, and the number of leads."""
     rows = store.rows(test)
@@ -251,9 +257,7 @@ def score(
     args: argparse.Namespace,
 ) -> xr.Dataset:
     """Score the models and the baselines on the channels that they all have."""
-    channels = [c for c in store.channels if all(c in model.channels for model in models.values())]
-    if not channels:
-        raise UserError("these models share no variable; score them one at a time")
+    channels = shared_channels(store, models.values())
     columns = store.columns(channels)
     scorer = Scorer(store.grid, channels, [*models, *BASELINES], leads, device)
 
@@ -543,7 +547,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.reference:  # read now, so that a fault in it shows before the long work
         reference = read_reference(args.reference, args.reference_model)
         check_comparable(reference, store.grid, Period.spanning(store.times[starts]))
-        shared = [c for c in store.channels if all(c in model.channels for model in models.values())]
+        shared = shared_channels(store, models.values())
         reference_rmse = comparison(reference, shared, range(STEP, STEP * leads + 1, STEP))
     past = Period.parse(args.train or periods["train"])
     rows = np.setdiff1d(store.rows(past), np.union1d(store.rows(test), truth))

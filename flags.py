@@ -137,7 +137,7 @@ def step_flags(parser: Parser, defaults: dict[str, Any]) -> None:
     add, count, share = flag_group(parser, "one step", defaults), number(int, 1), number(float, 0, 0.99)
     add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
     add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
-    add("--compile", "use torch.compile (on CUDA only)", action=argparse.BooleanOptionalAction)
+    add("--compile", "use torch.compile (by default, on CUDA only)", action=argparse.BooleanOptionalAction)
     add("--low-memory", "recompute activations, and by default split a step into single samples", action="store_true")
     add("--batch-size", "samples in one forward pass", type=count)
     add("--accum", "forward passes in one optimiser step", type=count)
@@ -150,7 +150,7 @@ def run_flags(doc: str | None, defaults: dict[str, Any]) -> Parser:
     """The flags that train.py and distill.py share."""
     parser, count, real, share = Parser(doc), number(int, 1), number(float, 0), number(float, 0, 1)
     add = flag_group(parser, "data and run", defaults)
-    add("--data", f"the store (a parent model's, else {DEFAULT_STORE}, else the demo)", metavar="STORE")
+    add("--data", f"the store (a parent's or teacher's, else {DEFAULT_STORE}, else the demo)", metavar="STORE")
     add("--train", "training period, such as 1979:2019 or 2025-12-01:2026-01-24", metavar="P")
     add("--val", "validation period", metavar="P")
     add("--out", f"the run's folder (a new one in {RUNS}/)", metavar="RUN")

@@ -995,6 +995,13 @@ def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, re
     assert len(model.load("smaller").blocks) == 1 and log("smaller")[-1]["skipped"] == "0"
 
 
+def test_regression_start_does_not_lean_on_the_date(base_run, store):
+    run(distill, "--student-blocks 2 --start regression --steps 1 --lr 0 --out student --teacher", base_run)
+    student, past = model.load("student"), store.read(np.arange(4)[None])
+    now, later = (next(student.rollout(past, torch.tensor([store.times[3] + hours]), 1)) for hours in (0, 4000))
+    assert torch.equal(now, later) and not torch.equal(now, past[:, -1])
+
+
 @pytest.mark.parametrize(("teacher", "blocks"), [("trained", 11), ("trained_fuxi", 8)])
 def test_a_student_with_every_block_starts_as_its_teacher(teacher, blocks, request):
     teacher = request.getfixturevalue(teacher)

@@ -183,7 +183,8 @@ class Trainer(nn.Module):
     @cached_property
     def parallel(self) -> DistributedDataParallel:
         """DDP wraps the whole loss, so that it sees one forward pass per rollout and finds the dropped layers."""
-        return DistributedDataParallel(self, find_unused_parameters=True, gradient_as_bucket_view=True)
+        drops = self.model.design.drop_path > 0
+        return DistributedDataParallel(self, find_unused_parameters=drops, gradient_as_bucket_view=True)
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
         """Leave one step's clipped gradient on the weights. Returns the loss and the gradient's norm."""
