@@ -23,9 +23,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flags
 import train
-from data import STEP, VARIABLES, Channel, Grid, Parser, Period, Store, append, command, create_store, number
+from data import STEP, VARIABLES, Grid, Parser, Period, Store, append, command, create_store, number
 from flags import Args
-from ingest import OTTER_LEVELS, OTTER_VARIABLES, parse_grid
+from ingest import otter_channels, parse_grid
 from model import Design, Dropout, Forecaster, pick_device
 from train import Trainer
 
@@ -75,10 +75,8 @@ def sample_flops(model: Forecaster) -> float:
 
 def random_store(path: Path, grid: Grid, frames: int = 32) -> Store:
     """Otter's 82 channels and 5 static fields, filled with noise."""
-    rng, maps = np.random.default_rng(0), {}
-    for name in OTTER_VARIABLES:
-        for level in OTTER_LEVELS if VARIABLES[name].kind == "upper" else [None]:
-            maps[Channel(name, level, VARIABLES[name].units)] = rng.random(grid.shape)
+    rng = np.random.default_rng(0)
+    maps = {channel: rng.random(grid.shape) for channel in otter_channels()}
     static = {channel: values for channel, values in maps.items() if VARIABLES[channel.name].kind == "static"}
     channels = [channel for channel in maps if channel not in static]
     create_store(path, grid, channels, static, synthetic=True)

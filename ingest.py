@@ -526,17 +526,22 @@ class Reader:
 # ---- Converting
 
 
+def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
+    """Otter's channels and static fields."""
+    return [
+        Channel(name, level, VARIABLES[name].units)
+        for name in OTTER_VARIABLES
+        for level in (levels if VARIABLES[name].kind == "upper" else [None])
+    ]
+
+
 def select(
     fields: Sequence[Field], names: Sequence[str] | None, levels: Sequence[float] | None
 ) -> tuple[list[Channel], list[Channel]]:
     """The channels and the static fields to keep, in the store's order."""
     held = {channel: field.times is None for field in fields for channel in field.channels()}
     keys = {channel[:2] for channel in held}
-    otter = [
-        (name, level)
-        for name in OTTER_VARIABLES
-        for level in (levels or OTTER_LEVELS if VARIABLES[name].kind == "upper" else [None])
-    ]
+    otter = {channel[:2] for channel in otter_channels(levels or OTTER_LEVELS)}
     if not names and keys.issuperset(otter):
         kept = [channel for channel in held if channel[:2] in otter]
     else:

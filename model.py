@@ -487,8 +487,7 @@ class Forecaster(nn.Module):
 
     def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
         """Like `rollout`, yielding (B, members, C, H, W). A member depends on the seed, its start and its number."""
-        keys = ([seed, int(start) % 2**32, member] for start in starts for member in range(members))
-        seeds = [int(np.random.SeedSequence(key).generate_state(1)[0]) for key in keys]
+        seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in range(members)]
         time = torch.tensor(starts.repeat(members), device=past.device)
         for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
             yield frame.unflatten(0, (-1, members))
@@ -505,6 +504,11 @@ class Forecaster(nn.Module):
         for block in self.blocks:
             for layer in block.layers:
                 layer.compile(dynamic=False, **options)
+
+
+def seed_from(*key: int) -> int:
+    """A seed for torch that depends on these numbers alone."""
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
 
 
 def member_flags(parser: Parser) -> None:

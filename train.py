@@ -32,6 +32,7 @@ from data import DEFAULT_STORE, LESS_MEMORY, SYNTHETIC, Channel, Period, Store, 
 from data import locked, physical_memory, split, spread
 from flags import Args
 from model import RUNS, Design, Forecaster, Windows, adapt, has_bfloat16, load, pick_device, read_checkpoint, save
+from model import seed_from
 from muon import Muon
 
 Objective = Callable[["Loss", Tensor, Tensor, int], Tensor]  # (loss, frames, times, step) to what is minimised
@@ -327,7 +328,7 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
     with open_log(out / "log.csv", first) as log, stop_requests() as stop, bar:
         for step in range(first, steps):
             began, rate = time.monotonic(), learning_rate(args, step, steps)
-            torch.manual_seed(int(np.random.SeedSequence([args.seed, step, RANK]).generate_state(1)[0]))
+            torch.manual_seed(seed_from(args.seed, step, RANK))
             loss, norm = trainer.gradient(batches, step)
             agreed = mean_over_processes(torch.stack([loss, norm, torch.full_like(loss, len(stop))]))
             value, size, stopping = agreed.tolist()  # the step's one wait for the device
