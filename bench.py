@@ -1,50 +1,39 @@
 """Measure training and forecasting speed on this machine. It needs no data.
 
     python bench.py --dim 2304                            Otter Base on the paper's grid and channels
-    python bench.py --dim 512 --batch-size 1 --accum 1    a size for a CPU
+    python bench.py --dim 512 --batch-size 2 --accum 2    a size for a CPU
 
-It times train.py's own step, loader included, on a store of random numbers. The baseline is the same
-network, precision and regularisation, uncompiled, with torch's own dropout, Muon and AdamW. Both
-paths drop the same layers. Every figure is a median, taken after warm-up.
+It times train.py's own step, loader included, on a store of random numbers in the current folder. The
+baseline is the same network, precision and regularisation in a textbook loop: uncompiled, under autocast,
+with torch's own attention, dropout, Muon and AdamW. Both drop the same layers. Every figure is a median,
+taken after warm-up.
 """
 
-import copy
 import gc
+import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import flags
 import train
 from data import STEP, VARIABLES, Grid, Parser, Period, Store, append, command, create_store, number
 from flags import Args
+from hardware import median_seconds, pick_device, pick_precision, seconds
 from ingest import otter_channels, parse_grid
-from model import Design, Dropout, Forecaster, pick_device
+from model import Design, Dropout, Forecaster
 from train import Trainer
 
 PAPER_SAMPLES = 1.2e6
-
-
-def seconds(action: Callable[[], object], device: torch.device) -> float:
-    """How long an action takes, including the work that it queues on a GPU."""
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
-    began = time.perf_counter()
-    action()
-    wait(device)
-    return time.perf_counter() - began
-
-
-def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    action()
-    return statistics.median(seconds(action, device) for _ in range(repeats))
 
 
 @torch.no_grad()
@@ -73,7 +62,7 @@ def sample_flops(model: Forecaster) -> float:
     return counter.get_total_flops()
 
 
-def random_store(path: Path, grid: Grid, frames: int = 32) -> Store:
+def random_store(path: Path, grid: Grid, frames: int = 120) -> Store:
     """Otter's 82 channels and 5 static fields, filled with noise."""
     rng = np.random.default_rng(0)
     maps = {channel: rng.random(grid.shape) for channel in otter_channels()}
@@ -86,20 +75,35 @@ def random_store(path: Path, grid: Grid, frames: int = 32) -> Store:
     return Store(path)
 
 
-def make_plain(trainer: Trainer) -> None:
-    """Swap this repository's dropout and optimisers for torch's own, with their default settings."""
-    args, weights = trainer.args, list(trainer.model.parameters())
-    for module in list(trainer.model.modules()):
-        if isinstance(dropout := getattr(module, "dropout", None), Dropout):
-            module.dropout = nn.Dropout(dropout.p)
-    muon = args.optimizer != "adamw"
-    rest = [weight for weight in weights if not (muon and weight.ndim == 2)]
-    trainer.optimisers = [torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay)]
-    if muon:
-        matrices = [weight for weight in weights if weight.ndim == 2]
-        trainer.optimisers.append(
-            torch.optim.Muon(matrices, args.lr, args.weight_decay, adjust_lr_fn="match_rms_adamw")
-        )
+class Baseline:
+    """A textbook step, with the methods of `Trainer`."""
+
+    def __init__(self, model: Forecaster, args: Args) -> None:
+        device = pick_device(args.device)
+        self.working, self.args = model.to(device).train(), args
+        model.precision = pick_precision(args.precision, device, model.design.dim)  # the weights stay in float32
+        for module in model.modules():
+            if isinstance(dropout := getattr(module, "dropout", None), Dropout):
+                module.dropout = nn.Dropout(dropout.p)
+        for block in model.blocks:
+            block.recompute = bool(args.low_memory)
+        self.loss = train.Loss(model, args.loss, args.loss_weights)
+        muon = args.optimizer != "adamw"
+        matrices = [weight for weight in model.parameters() if muon and weight.ndim == 2]
+        rest = [weight for weight in model.parameters() if not (muon and weight.ndim == 2)]
+        self.optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, args.lr, (0.9, 0.95))]
+        if muon:
+            self.optimisers.append(torch.optim.Muon(matrices, args.lr, adjust_lr_fn="match_rms_adamw"))
+
+    def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> None:
+        self.working.zero_grad()
+        for _ in range(self.args.accum):
+            (train.rollout_loss(self.working, self.loss, *next(batches)) / self.args.accum).backward()
+        nn.utils.clip_grad_norm_(self.working.parameters(), self.args.clip)
+
+    def update(self, rate: float, norm: float) -> None:
+        for optimiser in self.optimisers:
+            optimiser.step()
 
 
 def peak_memory(device: torch.device) -> str:
@@ -117,12 +121,10 @@ def peak_memory(device: torch.device) -> str:
 
 def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, str]:
     """One column of the report."""
-    args = copy.copy(args)
-    args.compile = False if plain else args.compile
     model = train.build(design, store, args)
-    trainer = Trainer(model, args)
-    if plain:
-        make_plain(trainer)
+    trainer = Baseline(model, args) if plain else Trainer(model, args)
+    model = trainer.working
+    compiled = not plain and model.speed_up(args.compile, PAPER_SAMPLES / args.batch_size, args.batch_size)
     rng, ran = np.random.default_rng(args.seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))
@@ -131,14 +133,15 @@ def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, 
     samples = train.samples_in(store, Period.spanning(store.times), model.history, 1)
     batches = store.batches(train.requests(samples, model.history, args, 0, steps), device)
     peak_memory(device)
-    parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(args.lr)
-    timings = np.array([[seconds(part, device) for part in parts] for _ in range(steps)])[1:]
+    parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(args.lr, 1.0)
+    with patch("model.attend", F.scaled_dot_product_attention) if plain else nullcontext():
+        timings = np.array([[seconds(part, device) for part in parts] for _ in range(steps)])[1:]
     (network, optimiser), step = np.median(timings, 0), np.median(timings.sum(1))
     memory = peak_memory(device)
-    peak = peak_flops(device, torch.bfloat16 if model.autocast else torch.float32)
+    peak = peak_flops(device, model.precision)
     return {
         "parameters": f"{model.size():,}",
-        "precision": ("bfloat16" if model.autocast else "float32") + ", compiled" * args.compile,
+        "precision": str(model.precision).removeprefix("torch.") + (", compiled" if compiled else ""),
         "matrix-product peak, TFLOP/s": f"{peak / 1e12:.3f}",
         "forward and backward, s": f"{network:.3f}",
         "optimiser, s": f"{optimiser:.3f}",
@@ -151,16 +154,22 @@ def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, 
     }
 
 
-def loader_rate(store: Store, device: torch.device, batch_size: int) -> float:
-    """Samples of five frames per second, read from the page cache and unpacked on the device."""
-    rng, count = np.random.default_rng(0), max(2, 48 // batch_size)
+def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool) -> float:
+    """Samples of five frames per second, unpacked on the device. With `cold`, they come from the disk itself."""
+    samples = np.random.default_rng(0).permutation(np.arange(len(store.times)).reshape(-1, 5))  # no frame twice
+    requests = np.split(samples, range(batch_size, len(samples), batch_size))
 
     def load() -> None:
-        rows = rng.integers(len(store.times) - 4, size=(count, batch_size, 1)) + np.arange(5)
-        for _ in store.batches(rows, device):
+        for _ in store.batches(requests, device):
             pass
 
-    return count * batch_size / median_seconds(load, device)
+    timings = []
+    with (store.path / "frames.bin").open("rb") as file:
+        for _ in range(5):
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            timings.append(seconds(load, device))
+    return len(samples) / statistics.median(timings)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -170,25 +179,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--grid", default="240x121", metavar="LONxLAT", help="the grid (%(default)s)")
     add("--repeats", type=number(int, 1), default=5, help="steps to time (%(default)s)")
-    add("--no-baseline", action="store_true", help="time the tuned path alone")
+    add("--no-baseline", action="store_true", help="time nanoOtter's step alone")
     parser.set_defaults(steps=None, epochs=None, train=None, val=None, ensemble=None)
     args = flags.parse(parser, argv)
     device, design = pick_device(args.device), flags.default_design(args)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:  # the system's may be in memory
         store = random_store(Path(folder), parse_grid(args.grid))
-        columns = {"tuned": measure(design, store, args, plain=False)}
-        if not args.no_baseline:
-            gc.collect()
+        columns = {}
+        if not args.no_baseline:  # first, before `Trainer` tunes the allocator
             columns["baseline"] = measure(design, store, args, plain=True)
-        loader = loader_rate(store, device, args.batch_size)
+            gc.collect()
+        columns["nanoOtter"] = measure(design, store, args, plain=False)
+        loader = f"loader: {loader_rate(store, device, args.batch_size, cold=False):.0f} samples/s from the page cache"
+        if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
+            loader += f", {loader_rate(store, device, args.batch_size, cold=True):.0f} with a cold cache"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {args.batch_size} x {args.accum} samples")
-    for row in ["", *columns["tuned"]]:
+    for row in ["", *columns["nanoOtter"]]:
         print(f"{row:36}" + "".join(f"{column.get(row, title):>20}" for title, column in columns.items()))
+    print(loader)
     if not args.no_baseline:
-        tuned, baseline = (float(column["samples/s"]) for column in columns.values())
-        print(f"speed-up: {tuned / baseline:.2f} x")
-    print(f"loader: {loader:.0f} samples/s")
+        baseline, ours = (float(column["samples/s"]) for column in columns.values())
+        print(f"speed-up: {ours / baseline:.2f} x")
 
 
 if __name__ == "__main__":

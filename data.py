@@ -20,6 +20,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ from torch import Tensor
 STORE_FORMAT = 1
 DEFAULT_STORE = "datasets/era5"
 STEP = 6  # hours between frames
+READERS = 16  # frames read at once: a disk reaches its rate only with a queue
 LESS_MEMORY = "try a smaller --batch-size and, in training, --low-memory, a larger --accum or a smaller --dim"
 SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
 
@@ -288,6 +290,7 @@ class Store:
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
         self.times = np.array(self.index["time"])
+        self.waited = 0.0  # seconds that `batches` has kept its consumers waiting
 
     def rows(self, period: Period) -> np.ndarray:
         return np.flatnonzero(period.holds(self.times))
@@ -332,10 +335,12 @@ class Store:
         """Identifies the contents of some frames, wherever the store has been moved."""
         return hashlib.sha256(self.index[rows].tobytes()).hexdigest()[:16]
 
-    def fetch(self, rows: np.ndarray, pin: bool = False) -> list[Tensor]:
-        """Packed values, scales and offsets for an array of rows of any shape."""
+    def fetch(self, rows: np.ndarray, pin: bool = False, each: Callable[..., Iterable] = map) -> list[Tensor]:
+        """Packed values, scales and offsets for an array of rows of any shape. `each` may be a pool's map."""
         packed = torch.empty((*rows.shape, *self.frames.shape[1:]), dtype=torch.int16, pin_memory=pin)
-        np.take(self.frames, rows, axis=0, out=packed.numpy(), mode="clip")  # "raise" would copy twice
+        frames = packed.numpy().reshape(rows.size, -1)
+        with (self.path / "frames.bin").open("rb") as file:  # one request a frame, where mapping would fault by pages
+            list(each(lambda row, frame: os.preadv(file.fileno(), [frame], row * frame.nbytes), rows.flat, frames))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
         return [packed, *(part.pin_memory() if pin else part for part in parts)]
@@ -346,12 +351,17 @@ class Store:
     def batches(self, requests: Iterable[np.ndarray], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Fields and times on the device for each array of rows, read ahead in the background."""
 
-        def fetch(rows: np.ndarray) -> list[Tensor]:
-            return [torch.from_numpy(self.times[rows]), *self.fetch(rows, pin=device.type == "cuda")]
+        with ThreadPoolExecutor(READERS) as pool:
 
-        for parts in prefetch(fetch, requests, ahead=3):
-            times, *packed = (part.to(device, non_blocking=True) for part in parts)
-            yield unpack(*packed), times
+            def fetch(rows: np.ndarray) -> list[Tensor]:
+                return [torch.from_numpy(self.times[rows]), *self.fetch(rows, device.type == "cuda", pool.map)]
+
+            asked = time.monotonic()
+            for parts in prefetch(fetch, requests, ahead=3):
+                self.waited += time.monotonic() - asked
+                times, *packed = (part.to(device, non_blocking=True) for part in parts)
+                yield unpack(*packed), times
+                asked = time.monotonic()
 
     def summary(self) -> str:
         low, high = np.full(len(self.channels), np.inf), np.full(len(self.channels), -np.inf)
@@ -453,8 +463,8 @@ def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
         values.truncate(count * frame_bytes)
         for times, frames in blocks:
             records = []
-            for time, frame in zip(times, frames, strict=True):
-                record, packed = pack(time, frame)
+            for when, frame in zip(times, frames, strict=True):
+                record, packed = pack(when, frame)
                 values.write(packed.data)
                 records.append(record.tobytes())
             values.flush()

@@ -31,6 +31,7 @@ from bench import forecast_seconds
 from data import SYNTHETIC, Period, Store, UserError, command, number, spread
 from evaluate import label, shown
 from flags import Args
+from hardware import pick_device
 from model import Forecaster, Otter, load, newest_run
 from train import Loss
 
@@ -113,7 +114,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
             with watching([teacher.backbone.head]) as changes, watching([module], inputs=True) as maps:
                 one_step(teacher, *batch)
                 one_step(student, *batch)
-            change, ones = changes[0], torch.ones_like(changes[0][:, :1])
+            change = changes[0].float()
+            ones = torch.ones_like(change[:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
             x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
             yield x[0].T, F.unfold(change / overlap, **patch)[0].T
@@ -166,7 +168,8 @@ def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
     if args.start == "teacher":
         copy_teacher(student, teacher, args.anchors)
     elif args.start == "regression":
-        regression_start(student.to(teacher.scale.device), teacher, store)
+        device = pick_device(args.device)
+        regression_start(student.to(device), teacher.place(device, args.precision), store)
     return student, store
 
 
@@ -175,12 +178,12 @@ def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
 
 def feature_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """The weighted mean over anchors of the squared distance between layer-normed features."""
-    normed = ([F.layer_norm(x, x.shape[-1:]) for x in pair] for pair in zip(student, teacher, strict=True))
+    normed = ([F.layer_norm(x.float(), x.shape[-1:]) for x in pair] for pair in zip(student, teacher, strict=True))
     return torch.stack([weight * F.mse_loss(a, b) for weight, (a, b) in zip(weights, normed, strict=True)]).mean()
 
 
 def distillation_loss(
-    student: Forecaster, teacher: Forecaster, args: Args, loss: Loss, frames: Tensor, times: Tensor, step: int
+    teacher: Forecaster, args: Args, student: Forecaster, loss: Loss, frames: Tensor, times: Tensor, step: int
 ) -> Tensor:
     with watching(student.blocks) as features:
         forecast = one_step(student, frames, times)
@@ -235,14 +238,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     with train.run_folder(args):
         begun = train.resumed(args)
         args.teacher = args.teacher or str(Path(newest_run(students=False)).resolve())
-        teacher = train.prepare(load(args.teacher), args).requires_grad_(False)
+        teacher, device = load(args.teacher).requires_grad_(False), pick_device(args.device)
         identity = [teacher.info["step"], teacher.info["seconds"]]
         student, store = begun or new_student(teacher, args)
         if student.info.setdefault("teacher", identity) != identity:
             raise UserError(f"{args.teacher} has changed since {args.out} began; put it back, or start a new run")
-        train.fit(student, store, args, partial(distillation_loss, student, teacher, args))
+        teacher.place(device, args.precision)
+        train.fit(student, store, args, partial(distillation_loss, teacher, args))
         if train.RANK == 0:
-            print(compare(teacher, student, store))
+            print(compare(teacher, student.place(device, args.precision), store))
 
 
 if __name__ == "__main__":

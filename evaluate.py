@@ -27,7 +27,8 @@ from tqdm import tqdm
 
 from data import DEFAULT_STORE, STEP, SYNTHETIC, VARIABLES, Channel, Grid, Parser, Period, Store, UserError, atomic
 from data import command, dates, hours, is_named, lead_hours, number, size_text, split
-from model import Forecaster, Otter, ensemble_size, load, member_flags, newest_run, pick_device
+from hardware import device_flags, pick_device
+from model import Forecaster, Otter, ensemble_size, load, member_flags, newest_run
 from train import fair_crps
 
 REGIONS = {  # south, north, west, east; bounds included
@@ -269,6 +270,8 @@ def score(
 
     size = args.batch_size or max(1, 4 // args.members)
     groups = [starts[i : i + size] for i in range(0, len(starts), size)]
+    for model in models.values():
+        model.speed_up(args.compile, len(groups) * leads, size * args.members)
     offsets = [np.arange(1 - Otter.history, 1), *np.arange(1, leads + 1)]
     batches = store.batches((np.add.outer(rows, offset) for rows in groups for offset in offsets), device)
     for rows in tqdm(groups, "score", unit="batch", disable=None):
@@ -518,7 +521,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--allow-seen", action="store_true", help="score dates that a model was trained on")
     add("--batch-size", type=number(int, 1), help="starts to roll out at once (4, or 1 for an ensemble)")
     member_flags(parser)
-    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
+    device_flags(add)
     add("--out", type=Path, metavar="DIR", help="for scores.nc and scores.csv (RUN/scores for one model, else scores)")
     args = parser.parse_args(argv)
 
@@ -542,7 +545,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(
                 f"{name} was trained on {seen[0]}, which these forecasts reach; change --test, or add --allow-seen"
             )
-        model.place(device)
+        model.place(device, args.precision)
 
     if args.reference:  # read now, so that a fault in it shows before the long work
         reference = read_reference(args.reference, args.reference_model)

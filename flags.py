@@ -10,6 +10,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from data import DEFAULT_STORE, Parser, Store, UserError, is_named, number
+from hardware import device_flags
 from model import RUNS, Design, Forecaster
 
 Args = argparse.Namespace
@@ -135,9 +136,7 @@ def flag_group(parser: Parser, title: str, defaults: dict[str, Any]) -> Callable
 def step_flags(parser: Parser, defaults: dict[str, Any]) -> None:
     """The flags that set the cost of a step, which bench.py takes too."""
     add, count, share = flag_group(parser, "one step", defaults), number(int, 1), number(float, 0, 0.99)
-    add("--device", "cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", "of the backbone (bfloat16 where it is faster)", choices=("bfloat16", "float32"))
-    add("--compile", "use torch.compile (by default, on CUDA only)", action=argparse.BooleanOptionalAction)
+    device_flags(parser.add_argument)
     add("--low-memory", "recompute activations, and by default split a step into single samples", action="store_true")
     add("--batch-size", "samples in one forward pass", type=count)
     add("--accum", "forward passes in one optimiser step", type=count)

@@ -19,7 +19,8 @@ from tqdm import tqdm
 
 import ingest
 from data import STEP, SYNTHETIC, Parser, Period, Store, UserError, atomic, command, dates, lead_hours, list_times
-from model import Forecaster, ensemble_size, load, member_flags, pick_device
+from hardware import device_flags, pick_device
+from model import Forecaster, ensemble_size, load, member_flags
 
 LEAD = "prediction_timedelta"
 STANDARD_NAMES = {
@@ -131,7 +132,6 @@ def leads(
     """Yield the forecast a lead at a time."""
     if hours <= 0 or hours % STEP:
         raise UserError(f"the lead must be a positive multiple of {STEP} hours")
-    check_familiar(model, frames)
     past = torch.from_numpy(frames)[None].to(model.scale.device)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, ensemble_size([model], members), seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
@@ -151,6 +151,7 @@ def forecast(
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
     model = checkpoint if isinstance(checkpoint, Forecaster) else load(checkpoint).place(pick_device(None))
     frames, time = from_files(model, ingest.canonical(analysis.copy(), "the analysis"), start)
+    check_familiar(model, frames)
     parts = list(leads(model, frames, time, lead_hours, members, seed))
     return xr.decode_cf(
         xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override"), decode_timedelta=True
@@ -180,11 +181,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     member_flags(parser)
-    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
+    device_flags(add)
     add("--out", type=Path, metavar="FILE.nc", help="replaces only an earlier forecast (forecasts/START.nc)")
     args = parser.parse_args(argv)
 
-    model = load(args.checkpoint).place(pick_device(args.device))
+    model = load(args.checkpoint)
     if len(args.inputs) == 1 and Path(args.inputs[0], "index.bin").exists():
         frames, start = from_store(model, Store(args.inputs[0]), args.start)
     else:
@@ -193,6 +194,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = args.out or Path("forecasts", f"{dates(start)}.nc")
     if out.exists() and not (args.out and is_forecast(out)):
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
+    check_familiar(model, frames)
+    model.place(pick_device(args.device), args.precision)
+    model.speed_up(args.compile, args.lead_hours // STEP, ensemble_size([model], args.members))
     parts = leads(model, frames, start, args.lead_hours, args.members, args.seed)
     write(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), out)
     print(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC" + f" ({SYNTHETIC})" * model.info["synthetic"])

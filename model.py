@@ -2,7 +2,7 @@
 
 A backbone maps stacked, normalised maps (B, inputs, H, W) to the 6-hour change (B, C, H, W). Inside
 it, tokens are (B, h, w, D). The forecaster takes and gives physical units in float32; only the
-backbone runs in bfloat16, where a normalised geopotential would lose most of its 6-hour change.
+backbone runs in half precision, where a normalised geopotential would lose most of its 6-hour change.
 
 Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
 """
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data import STEP, Channel, Grid, Parser, UserError, atomic, hours, number
+from hardware import can_compile, pick_precision
 
 CHECKPOINT_FORMAT = 1
 RUNS = Path("runs")
@@ -130,7 +131,7 @@ class Norm(nn.LayerNorm):
             nn.init.normal_(self.modulation.weight, std=3e-3)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        x = super().forward(x.float())
+        x = super().forward(x)
         if self.modulation is None:
             return x
         gain, bias = self.modulation(noise).float()[:, None, None].chunk(2, -1)
@@ -148,7 +149,6 @@ class Block(nn.Module):
         self.gains = table(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
 
     def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        x = x.float()  # the residual stream stays in float32
         for layer in self.layers:
             if not self.training or torch.rand((), device="cpu") >= self.drop_path:
                 inputs = x, self.gains[int(self.training)], noise
@@ -207,6 +207,13 @@ class Rope(nn.Module):
         return pairs.flatten(-2).type_as(x)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention on (B x windows, heads, N, head_dim). A CPU's fused kernel is slow going backward in bfloat16."""
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and mask is None:
+        return (q / math.sqrt(q.size(-1)) @ k.mT).softmax(-1) @ v
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
 class Attention(nn.Module):
     def __init__(self, design: Design, windows: Windows) -> None:
         super().__init__()
@@ -224,8 +231,8 @@ class Attention(nn.Module):
         q, k, v = (
             t.transpose(1, 2) for t in (self.rope(self.norm(q)), self.rope(self.norm(k)), v)
         )  # (B x windows, heads, N, head_dim)
-        y = F.scaled_dot_product_attention(q, k, v, self.windows.mask(len(x)))
-        return self.dropout(self.out(self.windows.join(y.transpose(1, 2).flatten(2))))
+        y = attend(q, k, v, self.windows.mask(len(x)))
+        return self.dropout(self.windows.join(self.out(y.transpose(1, 2).flatten(2))))
 
 
 class FeedForward(nn.Module):
@@ -239,8 +246,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gated:
-            halves = zip(self.up.weight.chunk(2), self.up.bias.chunk(2), strict=True)
-            gate, value = (F.linear(x, *half) for half in halves)  # one product would cost a copy going backward
+            gate, value = self.up(x).chunk(2, -1)
             return self.out(self.dropout(F.silu(gate) * value))
         return self.out(self.dropout(F.gelu(self.up(x))))
 
@@ -253,8 +259,8 @@ class OtterLayer(nn.Module):
         self.ffn = FeedForward(design)
 
     def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
-        x = torch.addcmul(x, self.attention(self.norm1(x, noise)), gain)
-        return torch.addcmul(x, self.ffn(self.norm2(x, noise)), gain)
+        x = x + gain * self.attention(self.norm1(x, noise))
+        return x + gain * self.ffn(self.norm2(x, noise))
 
 
 class Otter(nn.Module):
@@ -330,7 +336,7 @@ class CosineAttention(nn.Module):
         if (mask := self.windows.mask(len(x))) is not None:
             bias = bias.where(mask, -math.inf)
         y = F.scaled_dot_product_attention(q, F.normalize(k, dim=-1), v, bias, scale=1.0)
-        return self.out(self.windows.join(y.transpose(1, 2).flatten(2)))
+        return self.windows.join(self.out(y.transpose(1, 2).flatten(2)))
 
 
 class SwinV2Layer(nn.Module):
@@ -343,8 +349,8 @@ class SwinV2Layer(nn.Module):
             nn.init.zeros_(norm.weight)  # a new layer is the identity, or 96 unit-sized branches bury the input
 
     def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
-        x = torch.addcmul(x, self.norm1(self.attention(x), noise), gain)
-        return torch.addcmul(x, self.norm2(self.ffn(x), noise), gain)
+        x = x + gain * self.norm1(self.attention(x), noise)
+        return x + gain * self.norm2(self.ffn(x), noise)
 
 
 class Residual(nn.Module):
@@ -383,7 +389,7 @@ class FuXi(nn.Module):
 
     def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
         tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))
-        x = skip = on_tokens(self.down, tokens)
+        x = skip = on_tokens(self.down, tokens).float()  # half precision would lose too much over 96 additions
         for block in self.blocks:
             x = block(x, noise)
         x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]
@@ -437,7 +443,7 @@ class Forecaster(nn.Module):
         self.std = nn.Buffer(torch.ones(maps, 1, 1))
         self.change = nn.Buffer(torch.ones(len(channels), 1, 1))  # the size of a 6-hour change
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
-        self.autocast = False  # whether the backbone runs in bfloat16
+        self.precision = torch.float32  # of the backbone's products
         self.info: dict[str, Any] = {}
 
     @property
@@ -460,8 +466,8 @@ class Forecaster(nn.Module):
             for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
                 maps[:, : len(self.channels)] = (newer - older) / self.change
         stacked = torch.cat([*inputs, self.clock(time + STEP)], 1)
-        # Autocast's cache would hold a second copy of every weight, and each is used only once.
-        with torch.autocast(time.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
+        half = self.precision != torch.float32
+        with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
             change = self.backbone(stacked, noise)
         return frames[-1] + change.float() * (self.change if self.design.scaled_head else self.scale)
 
@@ -492,11 +498,23 @@ class Forecaster(nn.Module):
         for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
             yield frame.unflatten(0, (-1, members))
 
-    def place(self, device: torch.device, precision: str = "auto") -> "Forecaster":
-        """Move to a device. Precision "auto" is bfloat16 where that is faster: with matrix units to fill."""
-        worthwhile = has_bfloat16(device) and (device.type == "cuda" or self.design.dim >= 256)
-        self.autocast = worthwhile if precision == "auto" else precision == "bfloat16"
+    def place(self, device: torch.device, precision: str | None = None) -> "Forecaster":
+        """Move to a device, and round the products' weights to the precision that they run in."""
+        self.precision = pick_precision(precision, device, self.design.dim)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+                module.to(device, self.precision)
         return self.to(device)
+
+    def speed_up(self, asked: bool | None, passes: float, batch: int) -> bool:
+        """Compile if asked to or, by default, if this many passes on a GPU repay a minute of it. Says if it did."""
+        device = self.scale.device
+        sizes = [batch * math.prod(m.shape) * self.design.dim for m in self.modules() if isinstance(m, Windows)]
+        saving = sum(max(4e-11 * size, 2e-4) for size in sizes)  # seconds: of memory traffic, or else of launches
+        wanted = device.type == "cuda" and passes * saving > 60 if asked is None else asked
+        if compiled := wanted and can_compile(device):
+            self.compile_layers()
+        return compiled
 
     def compile_layers(self, **options: Any) -> None:
         """Compile layer by layer: layers of one shape share the code, and drop path stays outside it."""
@@ -521,21 +539,6 @@ def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
     if members and members > 1 and not noisy:
         raise UserError("--members needs an ensemble model; make one with train.py --init-from RUN --ensemble 2")
     return members or (8 if noisy else 1)
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16 matrices natively."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_amx_tile_supported()
-
-
-def pick_device(name: str | None) -> torch.device:
-    cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    known = ["cpu", *["cuda"] * bool(cards), *cards]
-    if name and name not in known:
-        raise UserError(f"there is no device {name!r} here; --device may be {', '.join(known)}")
-    return torch.device(name or ("cuda" if cards else "cpu"))
 
 
 # ---- Checkpoints

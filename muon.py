@@ -5,8 +5,8 @@ and decay. It differs in four ways:
 - a convolution's weight is taken as a matrix, with all axes but the first joined;
 - a weight may be `split` matrices stacked by rows (q, k and v), each orthogonalised alone;
 - small matrices of one shape are orthogonalised as a batch;
-- the iteration's dtype is a choice, because bfloat16 is slow on hardware that has to emulate it.
-  In float32, oblong matrices iterate on their small Gram matrix, which about halves the work.
+- the iteration's dtype is a choice, because a type that the hardware has to emulate is slow. In
+  float16 and float32, oblong matrices iterate on their small Gram matrix, which saves up to half the work.
 """
 
 from collections import defaultdict
@@ -16,35 +16,37 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-STEPS, A, B, C = 5, 3.4445, -4.7750, 2.0315  # a step is X <- (A + B G + C G^2) X, where G = X X^T
-BATCH_ELEMENTS = 2**24  # bounds the scratch memory; larger matrices go one at a time
+A, B, C = 3.4445, -4.7750, 2.0315  # a step is X <- (A + B G + C G^2) X, where G = X X^T
+STEPS = 5
+GRAM_STEPS = {torch.float32: (5,), torch.float16: (2, 3)}  # rounding makes G diverge unless it is formed anew
+BATCH_ELEMENTS = 2**26  # bounds the scratch memory
 
 
-def polynomial(gram: Tensor) -> Tensor:
-    return torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+def newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """Some steps of the iteration. Their factors follow from G alone, so X is multiplied only once."""
+    gram = x @ x.mT
+    poly = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+    if steps == 1:
+        return torch.baddbmm(x, poly, x, beta=A)
+    factor = poly.clone()
+    factor.diagonal(dim1=1, dim2=2).add_(A)
+    for _ in range(steps - 1):
+        gram = torch.baddbmm(gram, gram, poly, beta=A)
+        gram = torch.baddbmm(gram, poly, gram, beta=A)
+        poly = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+        factor = torch.baddbmm(factor, poly, factor, beta=A)
+    return factor @ x
 
 
-def inverse_root(gram: Tensor) -> Tensor:
-    """All the steps' factors in one, found from the Gram matrix alone. It diverges in half precision."""
-    diagonal = A * torch.eye(gram.size(1), device=gram.device)
-    total = step = diagonal + polynomial(gram)
-    for _ in range(STEPS - 1):
-        gram = step @ gram @ step
-        step = diagonal + polynomial(gram)
-        total = step @ total
-    return total
-
-
-def orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of each matrix in (batch, rows, cols) to about 1."""
+def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push the singular values of each matrix in (batch, rows, cols) to about 1, working in `dtype`."""
+    norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp(min=1e-7)
+    x = torch.div(x, norm, out=torch.empty_like(x, dtype=dtype))
     tall = x.size(1) > x.size(2)
     x = x.mT if tall else x  # so that the Gram matrix is the smaller one
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.dtype == torch.float32 and x.size(2) > 2 * x.size(1):
-        x = inverse_root(x @ x.mT) @ x
-    else:
-        for _ in range(STEPS):
-            x = torch.baddbmm(x, polynomial(x @ x.mT), x, beta=A)
+    oblong = x.size(2) > 2 * x.size(1)
+    for steps in GRAM_STEPS[dtype] if oblong and dtype in GRAM_STEPS else [1] * STEPS:
+        x = newton_schulz(x, steps)
     return x.mT if tall else x
 
 
@@ -75,21 +77,26 @@ class Muon(torch.optim.Optimizer):
         if any(weight.ndim < 2 for group in self.param_groups for weight in group["params"]):
             raise ValueError("Muon takes matrices and convolutions; give gains and biases to AdamW")
 
-    def nesterov(self, weight: Tensor, momentum: float) -> Tensor:
-        assert weight.grad is not None
-        state = self.state[weight]
-        if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        state["momentum"].lerp_(weight.grad, 1 - momentum)
-        return weight.grad.lerp(state["momentum"], momentum).to(self.dtype)
+    def nesterov(self, weights: list[Tensor], momentum: float) -> Tensor:
+        """The weights' directions, stacked. In half precision they are bfloat16: float16 would underflow."""
+        dtype = torch.float32 if self.dtype == torch.float32 else torch.bfloat16
+        directions = weights[0].new_empty(len(weights), *weights[0].shape, dtype=dtype)
+        for weight, direction in zip(weights, directions, strict=True):
+            assert weight.grad is not None
+            state = self.state[weight]
+            if not state:
+                state["momentum"] = torch.zeros_like(weight)
+            state["momentum"].lerp_(weight.grad, 1 - momentum)
+            torch.add(weight.grad, state["momentum"], alpha=momentum / (1 - momentum), out=direction)
+        return directions
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weights in same_shape_batches([w for w in group["params"] if w.grad is not None]):
                 rows, cols = weights[0].size(0) // group["split"], weights[0][0].numel()
-                updates = torch.stack([self.nesterov(w, group["momentum"]) for w in weights])
-                updates = orthogonalise(updates.reshape(-1, rows, cols)).reshape(updates.shape)
+                directions = self.nesterov(weights, group["momentum"])
+                updates = orthogonalise(directions.view(-1, rows, cols), self.dtype).reshape(directions.shape)
                 rate = group["lr"] * 0.2 * max(rows, cols) ** 0.5  # gives AdamW's typical step size
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)

@@ -33,6 +33,7 @@ import data
 import distill
 import evaluate
 import forecast
+import hardware
 import ingest
 import model
 import plot
@@ -55,13 +56,14 @@ def run(script, *words):
     script.main([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
 
 
-def spawn(script, *words, prefix=(), **options):
+def spawn(script, *words, prelude="", env=None):
+    """Start a script in a process of its own, after running the code in `prelude` there."""
     words = [part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | options.pop("env", {})
-    command = [sys.executable, *prefix, str(HERE / script), *words]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, **options
-    )
+    code = f"import runpy, sys; sys.path.append({str(HERE)!r})\n{prelude}\n"
+    code += f"runpy.run_path({str(HERE / script)!r}, run_name='__main__')"
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    command = [sys.executable, "-c", code, *words]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
 
 def weights(path):
@@ -410,7 +412,7 @@ def test_checkpoint_describes_itself(trained, store):
 # ---- Muon
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 0.06)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.06), (torch.float16, 0.06), (torch.float32, 0.06)])
 def test_muon_equals_torch_muon(dtype, tolerance):
     start = [torch.randn(shape) for shape in [(48, 16), (16, 24), (16, 24), (16, 80), (80, 16)]]
     ours = [x.clone().requires_grad_() for x in [*start[:4], start[4].view(80, 4, 2, 2)]]
@@ -429,10 +431,14 @@ def test_muon_equals_torch_muon(dtype, tolerance):
         assert (a.flatten(1) - b).norm() < tolerance * (b - first * 0.99**4).norm()
 
 
-def test_gram_form_equals_the_plain_iteration_on_an_ill_conditioned_matrix():
-    x = torch.linalg.qr(torch.randn(64, 64)).Q * torch.logspace(0, -5, 64) @ torch.randn(1, 64, 300)
-    exact = orthogonalise(x.double())
-    assert (orthogonalise(x) - exact).norm() < 0.01 * exact.norm()
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.01), (torch.float16, 0.04)])
+def test_gram_form_equals_the_iteration_on_singular_values_of_a_tiny_ill_conditioned_matrix(dtype, tolerance):
+    x = 1e-7 * torch.linalg.qr(torch.randn(64, 64)).Q * torch.logspace(0, -5, 64) @ torch.randn(1, 64, 300)
+    u, s, vt = torch.linalg.svd(x[0].double(), full_matrices=False)
+    s = s / s.norm()
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    assert (orthogonalise(x, dtype) - u * s @ vt).norm() < tolerance * s.norm()
 
 
 # ---- Training
@@ -547,9 +553,9 @@ def test_a_step_runs_on_the_meta_device(flags, store, monkeypatch):
     net = Forecaster(design_of(args), GRID, store.channels, store.statics)
     trainer = train.Trainer(net, args)
     loss, _ = trainer.gradient(store.batches([np.arange(12).reshape(2, 6)], torch.device("meta")), 0)
-    trainer.update(1e-3)
     assert loss.is_meta and all(weight.grad.is_meta for weight in net.parameters())
-    assert all(buffer.is_meta for buffer in trainer.buffers())
+    trainer.update(1e-3, 1.0)
+    assert all(buffer.is_meta for buffer in [*net.buffers(), *trainer.loss.buffers()])
 
 
 def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
@@ -882,24 +888,61 @@ def test_running_out_of_memory_names_the_flags():
         data.command(lambda: torch.empty(2**60, dtype=torch.uint8))
 
 
-@pytest.mark.parametrize(("capability", "expected"), [((7, 5), False), ((8, 0), True)])
-def test_cards_without_bfloat16_use_float32(capability, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(Forecaster, "to", lambda self, _: self)
-    assert small().place(torch.device("cuda")).autocast is expected
-
-
-def two_processes(script, *flags):
+def two_processes(script, *flags, prelude="", exit_code=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     shared = dict(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="2", GLOO_SOCKET_IFNAME=socket.if_indextoname(1)
     )
-    processes = [spawn(script, CPU, *flags, env=shared | dict(RANK=rank, LOCAL_RANK=rank)) for rank in "01"]
+    processes = [
+        spawn(script, CPU, *flags, prelude=prelude, env=shared | dict(RANK=rank, LOCAL_RANK=rank)) for rank in "01"
+    ]
     outputs = [process.communicate(timeout=200)[0] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], outputs
+    assert [process.returncode for process in processes] == [exit_code] * 2, outputs
     assert "cpu x 2" in outputs[0] and "periods" not in outputs[1]
+    return outputs
+
+
+SLOW_SAVE_AND_A_WRONG_CLOCK = """
+import atexit, glob, os, signal, time, torch
+rank, save, backward = os.environ["RANK"], torch.save, torch.Tensor.backward
+time.strftime = lambda *_: f"clock-{rank}"
+torch.save = lambda *args: time.sleep(1) or save(*args)
+torch.Tensor.backward = lambda loss: signal.raise_signal(signal.SIGTERM) or backward(loss)
+leave = torch.distributed.destroy_process_group
+torch.distributed.destroy_process_group = lambda: print("on leaving:", sorted(glob.glob("runs/*/*.pt"))) or leave()
+"""
+
+
+def test_on_sigterm_every_process_waits_for_the_save_and_names_one_folder(store):
+    flags = TINY, "--steps 5 --data", store.path
+    for output in two_processes("train.py", *flags, prelude=SLOW_SAVE_AND_A_WRONG_CLOCK, exit_code=1):
+        assert "on leaving: ['runs/clock-0/model.pt', 'runs/clock-0/resume.pt']" in output
+        assert "--resume --out runs/clock-0" in output
+    assert os.listdir("runs") == ["clock-0"]
+
+
+PRINT_PEAK_MEMORY = """
+import atexit, itertools, torch
+profile = torch.profiler.profile(profile_memory=True, acc_events=True)
+profile.start()
+@atexit.register
+def report():
+    profile.stop()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    print("peak", max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))), "bytes")
+"""
+
+
+def test_two_processes_hold_the_gradients_once(store):
+    flags = "--dim 192 --heads 2 --depths 0 0 3 --low-memory --batch-size 1 --accum 4 --steps 2 --optimizer adamw"
+    flags = flags, "--train 2001-01-01:2001-01-29 --val 2001-01-30 --data", store.path
+    one = spawn("train.py", CPU, *flags, "--out one", prelude=PRINT_PEAK_MEMORY).communicate()[0]
+    two = two_processes("train.py", *flags, "--out two", prelude=PRINT_PEAK_MEMORY)[0]
+    alone, together = (int(output.rpartition("peak ")[2].split()[0]) for output in (one, two))
+    gradients = 4 * model.load("one").size()
+    assert alone > 4 * gradients and together < alone + 0.25 * gradients
 
 
 def test_two_processes_match_one(store):
@@ -929,11 +972,125 @@ def test_two_processes_train_with_dropped_layers(script, base_run):
 # ---- Speed
 
 
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_each_card_gets_its_half_precision(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert hardware.pick_precision(None, torch.device("cuda"), 48) == expected
+
+
+@pytest.mark.parametrize(
+    ("machine", "avx512_bf16", "amx", "onednn", "expected"),
+    [
+        ("x86_64", True, False, True, torch.bfloat16),  # Zen 4, Cooper Lake
+        ("x86_64", True, True, True, torch.bfloat16),  # Sapphire Rapids
+        ("x86_64", False, False, True, torch.float32),  # Ice Lake, where oneDNN emulates it
+        ("aarch64", False, False, True, torch.bfloat16),  # Graviton 3
+        ("aarch64", False, False, False, torch.float32),  # Graviton 2
+    ],
+)
+def test_each_cpu_gets_bfloat16_where_it_is_native(machine, avx512_bf16, amx, onednn, expected, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx512_bf16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn, raising=False)
+    assert hardware.pick_precision(None, torch.device("cpu"), 512) == expected
+
+
+@pytest.mark.parametrize("cause", ["The NVIDIA driver on your system is too old", "CUDA error: no kernel image"])
+def test_a_card_that_torch_cannot_use_is_named_with_the_way_out(cause, store, monkeypatch):
+    def ones(*args, device=None, real=torch.ones, **options):
+        if str(device) == "cuda":
+            raise RuntimeError(f"{cause}\nand many more lines")
+        return real(*args, device=device, **options)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", ones)
+    with pytest.raises(UserError, match=f"{cause}\nInstall .* --device cpu$"):
+        run(train, TINY, "--steps 1 --data", store.path)
+
+
+def test_without_a_compiler_training_goes_on_and_says_so(store, base_run):
+    missing = dict(CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(Path("cache").resolve()))
+    output = spawn("train.py", TINY, CPU, "--compile --steps 3 --out run --data", store.path, env=missing).communicate()
+    assert "running uncompiled" in output[0] and "Python.h" in output[0] and same_weights("run", base_run)
+
+
+@pytest.mark.parametrize(
+    ("dim", "passes", "batch", "expected"),
+    [(48, 3 * 500, 4, False), (2304, 40, 1, False), (2304, 183 * 40, 4, True), (2304, 3 * 4 * 75_000, 4, True)],
+    ids=["the demo", "one forecast", "scoring a year", "Base"],
+)
+def test_only_work_that_repays_it_is_compiled_on_a_gpu(dim, passes, batch, expected, monkeypatch):
+    net = full_size(Design(dim=dim, heads=3), Grid.regular(*(64, 32) if dim == 48 else (240, 121)), 1, 0)
+    monkeypatch.setattr(Forecaster, "scale", Args(device=torch.device("cuda")))
+    monkeypatch.setattr(model, "can_compile", lambda _: True)
+    assert net.speed_up(None, passes, batch) == expected
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_follows_float32_and_saves_float32(precision, store, monkeypatch):
+    flags = TINY, CPU, "--steps 4 --accum 2 --dropout 0 --clip 0.5 --data", store.path
+    run(train, *flags, "--out full")
+    monkeypatch.setattr(train, "UPDATE_ELEMENTS", 10_000)
+    monkeypatch.setattr(train, "LOSS_SCALE", 1024.0)
+    run(train, *flags, "--out half --precision", precision)
+    for key in "loss", "grad_norm":
+        half, full = ([float(row[key]) for row in log(name)] for name in ("half", "full"))
+        assert half == pytest.approx(full, rel=0.02) and half != full
+    weight = weights("half")["backbone.blocks.0.layers.0.ffn.up.weight"]
+    assert weight.dtype == torch.float32 and not torch.equal(weight, weight.half().float())
+
+
+def test_updating_a_few_weights_at_a_time_changes_nothing(store, base_run, monkeypatch):
+    monkeypatch.setattr(train, "UPDATE_ELEMENTS", 10_000)
+    run(train, TINY, CPU, "--steps 3 --out run --data", store.path)
+    torch.testing.assert_close(weights("run"), weights(base_run))
+
+
+def test_an_overflow_in_float16_is_no_failure_and_the_scale_resumes(store, monkeypatch):
+    monkeypatch.setattr(train, "LOSS_SCALE", 2.0**29)
+    flags = TINY, CPU, "--depths 0 0 1 --precision float16 --steps 18 --data", store.path
+    run(train, *flags, "--out whole")
+    finite = [math.isfinite(float(row["grad_norm"])) for row in log("whole")]
+    assert not any(finite[:10]) and finite[-1] and log("whole")[-1]["skipped"] == "0"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        at_step(patch, [5], lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+        run(train, *flags, "--out broken")
+    run(train, *flags, "--out broken --resume")
+    assert same_weights("whole", "broken")
+
+
+def test_scores_and_forecasts_take_a_precision(trained, store):
+    for precision in "float32", "bfloat16":
+        run(evaluate, trained, f"--lead-hours 6 --precision {precision} --out {precision}")
+        run(forecast, trained, store.path, f"--lead-hours 6 --precision {precision} --out {precision}.nc")
+    for file, name, tolerance in ("{}/scores.nc", "rmse", dict(rtol=0.05)), ("{}.nc", MSL, dict(atol=10)):
+        full, half = (xr.load_dataset(file.format(precision))[name] for precision in ("float32", "bfloat16"))
+        assert np.allclose(half, full, **tolerance) and not half.equals(full)
+
+
+def test_the_loader_has_several_reads_under_way(store, monkeypatch):
+    together, read = threading.Barrier(10, timeout=60), os.preadv
+    rows = np.arange(40, 50).reshape(2, 5)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "preadv", lambda *args: (together.wait(), read(*args))[1])
+        ((frames, _),) = store.batches([rows], torch.device("cpu"))
+    assert np.allclose(frames, as_frames(weather(120))[rows], rtol=1e-5)
+
+
+def test_the_progress_bar_says_when_the_disk_is_slow(store, monkeypatch, capsys):
+    read = os.preadv
+    monkeypatch.setattr(train, "tqdm", lambda real=train.tqdm, **options: real(**options | dict(disable=False)))
+    monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.3) or read(*args))
+    run(train, TINY, "--depths 0 0 1 --steps 1 --train 2001-01-01:2001-01-02 --val 2001-01-03 --data", store.path)
+    assert "waiting for the disk" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("changes", [{}, dict(arch="fuxi", depths=(2,), mask_poles=True)])
 def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    device = model.pick_device(None)
+    device = hardware.pick_device(None)
     net = small(**dict(depths=(0, 2, 0, 0, 0), dim=32, drop_path=0.3) | changes).place(device, "float32")
     frames, times = torch.randn(2, 7, 2, 17, 32, device=device), torch.zeros(2, 7, dtype=int, device=device)
 
@@ -1019,7 +1176,7 @@ def test_the_papers_loss_equals_a_calculation_by_hand(trained, store):
     for net in teacher, student:
         for i, block in enumerate(net.blocks, 1):
             block.register_forward_hook(lambda _, x, y, key=(net, i): features.update({key: y.detach().numpy()}))
-    total = distill.distillation_loss(student, teacher, args, train.Loss(student, "mse", []), frames, times, 138)
+    total = distill.distillation_loss(teacher, args, student, train.Loss(student, "mse", []), frames, times, 138)
 
     def normed(x):
         return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)

@@ -8,6 +8,7 @@ A step's samples, rate, horizon and random numbers follow from the seed and the 
 so resuming needs only the weights and the optimisers' state. flags.py has the flags and defaults.
 """
 
+import copy
 import csv
 import itertools
 import math
@@ -15,15 +16,14 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import flags
@@ -31,11 +31,11 @@ import toy
 from data import DEFAULT_STORE, LESS_MEMORY, SYNTHETIC, Channel, Period, Store, UserError, atomic, command, is_named
 from data import locked, physical_memory, split, spread
 from flags import Args
-from model import RUNS, Design, Forecaster, Windows, adapt, has_bfloat16, load, pick_device, read_checkpoint, save
-from model import seed_from
+from hardware import pick_device, pick_precision, reuse_freed_memory
+from model import RUNS, Design, Forecaster, Windows, adapt, load, read_checkpoint, save, seed_from
 from muon import Muon
 
-Objective = Callable[["Loss", Tensor, Tensor, int], Tensor]  # (loss, frames, times, step) to what is minimised
+Objective = Callable[[Forecaster, "Loss", Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
 
 FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
 LOG_HEADER = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence\n"
@@ -43,6 +43,8 @@ RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 SAVE_SECONDS = 25 * 60
 VALIDATION_SAMPLES = 64
 MOST_SKIPPED = 10  # non-finite steps in a row
+LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the steps between tries of a larger one
+UPDATE_ELEMENTS = 2**27  # weights whose float32 gradients are alive at once
 
 
 # ---- The loss
@@ -144,7 +146,7 @@ def samples_in(store: Store, period: Period, history: int, ahead: int, inside: b
 # ---- The loop
 
 
-def make_optimisers(model: Forecaster, args: Args) -> list[torch.optim.Optimizer]:
+def make_optimisers(model: Forecaster, args: Args, precision: torch.dtype) -> list[torch.optim.Optimizer]:
     """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest.
 
     The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the head.
@@ -160,59 +162,93 @@ def make_optimisers(model: Forecaster, args: Args) -> list[torch.optim.Optimizer
         dict(params=[weights[name] for name in matrices if "qkv" in name], split=3),
         dict(params=[weights[name] for name in matrices if "qkv" not in name]),
     ]
-    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
+    half_on_gpu = device.type == "cuda" and precision != torch.float32
+    dtype = torch.float16 if half_on_gpu else precision  # as fast there as bfloat16, and fine enough for the Gram form
     return [Muon(groups, args.lr, args.weight_decay, dtype=dtype), adamw]
 
 
-class Trainer(nn.Module):
-    """A model on its device with its loss and optimisers: all that one step needs. bench.py times this."""
+class Trainer:
+    """All that one step needs. bench.py times this.
+
+    The optimisers keep `model` in float32. The passes run on `working`, a copy in half precision, so
+    weights are cast once a step, and a weight, its gradient and its momentum still take 12 bytes.
+    """
 
     def __init__(self, model: Forecaster, args: Args, objective: Objective | None = None) -> None:
-        super().__init__()
-        self.model, self.args = prepare(model, args).train(), args
+        device = pick_device(args.device)
+        precision = pick_precision(args.precision, device, model.design.dim)
+        if device.type == "cpu" and not args.low_memory:
+            reuse_freed_memory()
         for block in model.blocks:
             block.recompute = bool(args.low_memory)
+        self.model, self.args, self.objective = model.to(device).train(), args, objective
+        if WORLD > 1:
+            for weight in model.parameters():
+                torch.distributed.broadcast(weight.detach(), 0)
+        self.working = model if precision == torch.float32 else copy.deepcopy(model).place(device, args.precision)
         self.loss = Loss(model, args.loss, args.loss_weights)
-        self.optimisers = make_optimisers(model, args)
-        self.objective = objective
+        self.optimisers = make_optimisers(model, args, precision)
+        self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
 
     def forward(self, frames: Tensor, times: Tensor, step: int) -> Tensor:
         if self.objective:
-            return self.objective(self.loss, frames, times, step)
-        return rollout_loss(self.model, self.loss, frames, times, self.args.ensemble)
-
-    @cached_property
-    def parallel(self) -> DistributedDataParallel:
-        """DDP wraps the whole loss, so that it sees one forward pass per rollout and finds the dropped layers."""
-        drops = self.model.design.drop_path > 0
-        return DistributedDataParallel(self, find_unused_parameters=drops, gradient_as_bucket_view=True)
+            return self.objective(self.working, self.loss, frames, times, step)
+        return rollout_loss(self.working, self.loss, frames, times, self.args.ensemble)
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
-        """Leave one step's clipped gradient on the weights. Returns the loss and the gradient's norm."""
-        self.model.zero_grad()
+        """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
+        self.working.zero_grad()
         total, count = torch.zeros((), device=self.model.scale.device), micro_batches(self.args)
-        for i in range(count):
-            with self.parallel.no_sync() if WORLD > 1 and i < count - 1 else nullcontext():
-                loss = (self.parallel if WORLD > 1 else self)(*next(batches), step) / count
-                loss.backward()
+        for _ in range(count):
+            loss = self.forward(*next(batches), step) / count
+            (loss * (self.loss_scale / WORLD)).backward()
             total += loss.detach()
-        return total, nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip)
+        if WORLD > 1:
+            sum_gradients(list(self.working.parameters()))
+        gradients = [weight.grad for weight in self.working.parameters() if weight.grad is not None]
+        return total, torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).norm() / self.loss_scale
 
-    def update(self, rate: float) -> None:
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = rate
-            optimiser.step()
+    @torch.no_grad()
+    def update(self, rate: float, norm: float) -> None:
+        """Unscale and clip the gradient, step the optimisers and refresh the working weights, a few at a time."""
+        clipping = min(1.0, self.args.clip / (norm + 1e-6))
+        factor = torch.full((1,), clipping / self.loss_scale, device=self.model.scale.device)  # promotes to float32
+        pairs = zip(self.model.parameters(), self.working.parameters(), strict=True)
+        pending = [(weight, working, working.grad) for weight, working in pairs if working.grad is not None]
+        self.working.zero_grad()
+        size = math.ceil(len(pending) * UPDATE_ELEMENTS / self.model.size())
+        while pending:
+            some, pending = pending[:size], pending[size:]
+            for weight, _, gradient in some:
+                weight.grad = gradient * factor
+            for optimiser in self.optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = rate
+                optimiser.step()
+            for weight, working, _ in some:
+                weight.grad = None
+                working.copy_(weight)
+
+    def overflowed(self, step: int, loss: float, norm: float) -> bool:
+        """Whether float16's loss scale was too large for this step. Sets the scale for the next one."""
+        if self.working.precision != torch.float16:
+            return False
+        too_large = math.isfinite(loss) and not math.isfinite(norm) and self.loss_scale > 1
+        if too_large:
+            self.loss_scale /= 2
+        elif (step + 1) % DOUBLE_EVERY == 0:
+            self.loss_scale *= 2
+        return too_large
 
 
-def prepare(model: Forecaster, args: Args) -> Forecaster:
-    """Put a model on the run's device, at its precision, and compile it if that is asked for or pays."""
-    device = pick_device(args.device)
-    model.place(device, args.precision or "auto")
-    args.compile = device.type == "cuda" if args.compile is None else args.compile
-    if args.compile:
-        model.compile_layers()
-    return model
+def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
+    """Sum over processes, in place. A layer that all of them dropped keeps no gradient, as with one process."""
+    used = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32, device=weights[0].device)
+    torch.distributed.all_reduce(used)
+    for weight in itertools.compress(weights, used.tolist()):
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        torch.distributed.all_reduce(weight.grad)
 
 
 def mean_over_processes(values: Tensor) -> Tensor:
@@ -287,8 +323,8 @@ def micro_batches(args: Args) -> int:
     return share // math.gcd(share, args.batch_size)
 
 
-def announce(model: Forecaster, store: Store, args: Args) -> None:
-    info, kind = model.info, "bfloat16" if model.autocast else "float32"
+def announce(model: Forecaster, store: Store, args: Args, precision: torch.dtype) -> None:
+    info, kind = model.info, str(precision).removeprefix("torch.")
     synthetic = f" ({SYNTHETIC})" * store.synthetic
     print(
         f"data: {store.path}, {store.grid}, {len(model.channels)} channels and {len(model.statics)} static{synthetic}"
@@ -307,18 +343,26 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
     first = info["step"]
     steps = info["steps"] = args.steps or math.ceil(args.epochs * len(samples) / per_step)
     trainer = Trainer(model, args, objective)
-    announce(model, store, args)
+    passes = 3 * (steps - first) * micro_batches(args) * sum(args.rollout) / 2  # a backward pass counts as two
+    args.compile = trainer.working.speed_up(args.compile, passes, args.batch_size * args.ensemble)
+    announce(model, store, args, trainer.working.precision)
     if first:
         print(f"resuming from step {first}", flush=True)
-        for optimiser, state in zip(trainer.optimisers, read_checkpoint(out / "resume.pt")["optimisers"], strict=True):
+        saved = read_checkpoint(out / "resume.pt")
+        for optimiser, state in zip(trainer.optimisers, saved["optimisers"], strict=True):
             optimiser.load_state_dict(state)
+        if trainer.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
+            trainer.loss_scale = saved["loss_scale"]
 
     def save_run() -> None:
         if RANK == 0:
             if not all(weight.isfinite().all() for weight in model.parameters()):
                 raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
-            save(model, out / "resume.pt", optimisers=[optimiser.state_dict() for optimiser in trainer.optimisers])
+            states = [optimiser.state_dict() for optimiser in trainer.optimisers]
+            save(model, out / "resume.pt", optimisers=states, loss_scale=trainer.loss_scale)
             save(model, out / "model.pt")
+        if WORLD > 1:  # torchrun kills all the processes soon after one has exited
+            torch.distributed.barrier()
 
     batches = store.batches(requests(samples, model.history, args, first, steps), model.scale.device)
     val_every = args.val_every or min(math.ceil(steps / 5), 1000)
@@ -327,15 +371,15 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
 
     with open_log(out / "log.csv", first) as log, stop_requests() as stop, bar:
         for step in range(first, steps):
-            began, rate = time.monotonic(), learning_rate(args, step, steps)
+            began, waited, rate = time.monotonic(), store.waited, learning_rate(args, step, steps)
             torch.manual_seed(seed_from(args.seed, step, RANK))
             loss, norm = trainer.gradient(batches, step)
             agreed = mean_over_processes(torch.stack([loss, norm, torch.full_like(loss, len(stop))]))
             value, size, stopping = agreed.tolist()  # the step's one wait for the device
             if math.isfinite(value + size):
-                trainer.update(rate)
+                trainer.update(rate, size)
                 in_a_row = 0
-            else:
+            if not trainer.overflowed(step, value, size) and not math.isfinite(value + size):
                 in_a_row, info["skipped"] = in_a_row + 1, info["skipped"] + 1
                 bar.write(f"step {step + 1}: skipped, as its loss or gradient is not finite ({info['skipped']} so far)")
                 if in_a_row >= min(MOST_SKIPPED, steps):
@@ -345,10 +389,12 @@ def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None
             info.update(step=done, seconds=info["seconds"] + seconds * WORLD)
             row = dict(step=done, samples=done * per_step, seconds=round(info["seconds"], 3), lr=rate, loss=value)
             row |= dict(horizon=horizon(args, step, steps), grad_norm=size, skipped=info["skipped"])
-            bar.set_postfix_str(f"loss {value:.4f}, {per_step / seconds:.1f} samples/s", refresh=False)
+            waiting = (store.waited - waited) / seconds
+            disk = f", {waiting:.0%} waiting for the disk" if waiting > 0.1 else ""
+            bar.set_postfix_str(f"loss {value:.4f}, {per_step / seconds:.1f} samples/s{disk}", refresh=False)
             bar.update()
             if validation is not None and RANK == 0 and (done % val_every == 0 or done == steps):
-                row |= validate(model, trainer.loss, store, validation, args)
+                row |= validate(trainer.working, trainer.loss, store, validation, args)
                 bar.write(
                     "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}".format(**row)
                 )
@@ -373,7 +419,7 @@ def check_memory(design: Design, store: Store, args: Args) -> None:
     with torch.device("meta"):
         model = Forecaster(design, store.grid, store.channels, store.statics)
     tokens = [math.prod(module.shape) for module in model.modules() if isinstance(module, Windows)]
-    half = args.precision == "bfloat16" or (args.precision is None and has_bfloat16(device))
+    half = pick_precision(args.precision, device, design.dim) != torch.float32
     batch = args.batch_size * args.accum // WORLD // micro_batches(args) * args.ensemble
     activations = (max if args.low_memory else sum)(tokens) * design.dim * batch * (40 if half else 80)
     need = model.size() * (16 if args.optimizer == "adamw" else 12) + activations  # weights, gradients, moments
@@ -461,11 +507,14 @@ def run_folder(args: Args) -> Iterator[None]:
     args.out = args.out or str(next(name for name in names if not name.exists()))
     with ExitStack() as stack:
         if WORLD > 1:
-            if cuda := pick_device(args.device).type == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-                args.device = "cuda"
-            torch.distributed.init_process_group("nccl" if cuda else "gloo")
+            if cuda := args.device != "cpu" and torch.cuda.device_count() > 0:
+                args.device = str(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+                torch.cuda.set_device(args.device)
+            torch.distributed.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=1))  # for saves
             stack.callback(torch.distributed.destroy_process_group)
+            chosen = [args.out]
+            torch.distributed.broadcast_object_list(chosen)  # the others' clocks may name another folder
+            args.out = chosen[0]
         stack.enter_context(locked(Path(args.out)) if RANK == 0 else redirect_stdout(None))
         yield
 

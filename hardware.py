@@ -1,0 +1,94 @@
+"""What this machine can do: its devices, the precision that they multiply fastest, and whether it can compile."""
+
+import argparse
+import ctypes
+import platform
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from data import UserError
+
+PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def device_flags(add: Callable[..., object]) -> None:
+    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
+    add("--precision", choices=list(PRECISIONS), help="of the backbone (half, where the hardware multiplies that)")
+    add("--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on CUDA, for work that repays it)")
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The device of this name, or by default the GPU if there is one."""
+    cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    known = ["cpu", "cuda", *cards] if cards else ["cpu"]
+    if name and name not in known:
+        raise UserError(f"there is no device {name!r} here; --device may be {', '.join(known)}")
+    device = torch.device(name or ("cuda" if cards else "cpu"))
+    if device.type == "cuda":
+        try:  # a card is counted even if the driver is too old, or this build of torch has no code for it
+            with warnings.catch_warnings(action="ignore"):
+                torch.ones(1, device=device).sum().item()
+        except RuntimeError as error:
+            raise UserError(
+                f"torch {torch.__version__} cannot use the GPU: {first_line(error)}\n"
+                "Install a build of torch for this card and its driver (pytorch.org/get-started), or add --device cpu"
+            ) from error
+    return device
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def pick_precision(name: str | None, device: torch.device, width: int) -> torch.dtype:
+    """The precision of this name, or by default the fastest for a network of this width."""
+    if name:
+        return PRECISIONS[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if platform.machine() == "aarch64":
+        native = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # on x86, this also counts emulation
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if native and width >= 256 else torch.float32  # in a narrow network, casts eat the gain
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try it on something small, and say why if it fails."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # each missing tool has an error of its own
+        print(
+            f"running uncompiled, which is slower: {first_line(error)}\n"
+            "torch.compile needs a C compiler and Python.h (on Debian: apt install g++ python3-dev)"
+        )
+        return False
+    return True
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep what is freed. Otherwise every large tensor on a CPU is mapped afresh, a page fault at a time."""
+    if sys.platform == "linux":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """How long an action takes, including the work that it queues on a GPU."""
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    began = time.perf_counter()
+    action()
+    wait(device)
+    return time.perf_counter() - began
+
+
+def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
+    action()
+    return statistics.median(seconds(action, device) for _ in range(repeats))
