@@ -409,6 +409,41 @@ def test_checkpoint_describes_itself(trained, store):
             model.load(name)
 
 
+# ---- What earlier releases wrote
+
+
+@pytest.fixture
+def released(real, monkeypatch):
+    """A writable copy of the samples of format 1, as the working folder."""
+    shutil.copytree(real / "format-1", "released", copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk("released"):
+        os.chmod(folder, 0o755)
+    monkeypatch.chdir("released")
+
+
+def assert_forecasts_as_expected(folder, expected):
+    members = "--members 2" if folder == "ensemble" else ""
+    run(forecast, folder, "store --start 2025-12-10T00 --lead-hours 12 --out made.nc", members, CPU)
+    made, expected = xr.load_dataset("made.nc"), xr.load_dataset(f"expected/{expected}.nc")
+    for name in "vorticity", MSL:
+        assert made[name].shape == expected[name].shape
+        assert np.abs(made[name].values - expected[name].values).max() < 1e-3 * expected[name].std()
+
+
+@pytest.mark.parametrize("name", ["paper", "tuned", "fuxi", "ensemble", "student"])
+def test_a_released_run_forecasts_as_it_did_and_has_children(name, released):
+    assert_forecasts_as_expected(name, name)
+    run(evaluate, name, "--lead-hours 6")
+    run(train, "--init-from", name, "--steps 1 --out child")
+    assert log("child")[-1]["skipped"] == "0"
+
+
+def test_a_released_run_resumes(released):
+    run(train, CPU, "--resume --out stopped")
+    assert [row["step"] for row in log("stopped")] == list("12345678")
+    assert_forecasts_as_expected("stopped", "finished")
+
+
 # ---- Muon
 
 
