@@ -15,6 +15,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,25 +25,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import flags
 import train
-from data import STEP, VARIABLES, Grid, Parser, Period, Store, append, command, create_store, number
-from flags import Args
-from hardware import median_seconds, pick_device, pick_precision, seconds
-from ingest import otter_channels, parse_grid
-from model import Design, Dropout, Forecaster
-from train import Trainer
+from data import Store, append, create_store
+from model import Dropout, Forecaster, attend
+from support import cli
+from support.grids import Grid
+from support.hardware import median_seconds, pick_device, pick_precision, precision_name, seconds
+from support.periods import STEP
+from support.variables import VARIABLES, otter_channels
 
 PAPER_SAMPLES = 1.2e6
 
 
-@torch.no_grad()
-def forecast_seconds(model: Forecaster) -> float:
-    """The time of one 6-hour step of one forecast."""
-    device = model.scale.device
-    past = model.mean[: len(model.channels)].expand(1, model.history, -1, *model.grid.shape)
-    now = torch.zeros(1, dtype=torch.int64, device=device)
-    return median_seconds(lambda: next(model.eval().rollout(past, now, 1)), device)
+flag = cli.flag_group("benchmark")
+
+
+@dataclass(frozen=True)
+class Settings(train.Settings):
+    grid: str = flag("240x121", "the grid", metavar="LONxLAT")
+    repeats: int = flag(5, "steps to time", type=cli.COUNT)
+    baseline: bool = flag(True, "time the baseline too")
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -78,28 +80,28 @@ def random_store(path: Path, grid: Grid, frames: int = 120) -> Store:
 class Baseline:
     """A textbook step, with the methods of `Trainer`."""
 
-    def __init__(self, model: Forecaster, args: Args) -> None:
-        device = pick_device(args.device)
-        self.working, self.args = model.to(device).train(), args
-        model.precision = pick_precision(args.precision, device, model.design.dim)  # the weights stay in float32
+    def __init__(self, model: Forecaster, settings: Settings) -> None:
+        device = pick_device(settings.device)
+        self.working, self.settings = model.to(device).train(), settings
+        model.precision = pick_precision(settings.precision, device, model.design.dim)  # the weights stay in float32
         for module in model.modules():
             if isinstance(dropout := getattr(module, "dropout", None), Dropout):
                 module.dropout = nn.Dropout(dropout.p)
         for block in model.blocks:
-            block.recompute = bool(args.low_memory)
-        self.loss = train.Loss(model, args.loss, args.loss_weights)
-        muon = args.optimizer != "adamw"
+            block.recompute = settings.low_memory
+        self.loss = train.Loss(model, settings.loss, settings.loss_weights)
+        muon = settings.optimizer != "adamw"
         matrices = [weight for weight in model.parameters() if muon and weight.ndim == 2]
         rest = [weight for weight in model.parameters() if not (muon and weight.ndim == 2)]
-        self.optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, args.lr, (0.9, 0.95))]
+        self.optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, settings.lr, (0.9, 0.95))]
         if muon:
-            self.optimisers.append(torch.optim.Muon(matrices, args.lr, adjust_lr_fn="match_rms_adamw"))
+            self.optimisers.append(torch.optim.Muon(matrices, settings.lr, adjust_lr_fn="match_rms_adamw"))
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> None:
         self.working.zero_grad()
-        for _ in range(self.args.accum):
-            (train.rollout_loss(self.working, self.loss, *next(batches)) / self.args.accum).backward()
-        nn.utils.clip_grad_norm_(self.working.parameters(), self.args.clip)
+        for _ in range(self.settings.accum):
+            (train.rollout_loss(self.working, self.loss, *next(batches)) / self.settings.accum).backward()
+        nn.utils.clip_grad_norm_(self.working.parameters(), self.settings.clip)
 
     def update(self, rate: float, norm: float) -> None:
         for optimiser in self.optimisers:
@@ -119,29 +121,28 @@ def peak_memory(device: torch.device) -> str:
     return f"{kilobytes / 2**20:.1f}"
 
 
-def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, str]:
+def measure(store: Store, settings: Settings, plain: bool) -> dict[str, str]:
     """One column of the report."""
-    model = train.build(design, store, args)
-    trainer = Baseline(model, args) if plain else Trainer(model, args)
+    model = train.build(settings.design(), store, settings)
+    trainer = Baseline(model, settings) if plain else train.Trainer(model, settings)
     model = trainer.working
-    compiled = not plain and model.speed_up(args.compile, PAPER_SAMPLES / args.batch_size, args.batch_size)
-    rng, ran = np.random.default_rng(args.seed), 1 - np.mean([block.drop_path for block in model.blocks])
+    compiled = not plain and model.speed_up(settings.compile, PAPER_SAMPLES / settings.batch_size, settings.batch_size)
+    rng, ran = np.random.default_rng(settings.seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))
 
-    device, per_step, steps = model.scale.device, args.batch_size * args.accum, args.repeats + 1
-    samples = train.samples_in(store, Period.spanning(store.times), model.history, 1)
-    batches = store.batches(train.requests(samples, model.history, args, 0, steps), device)
+    device, per_step, steps = model.device, settings.samples_per_step, model.record.steps
+    batches = store.batches(train.training_rows(model, store, settings), device)
     peak_memory(device)
-    parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(args.lr, 1.0)
-    with patch("model.attend", F.scaled_dot_product_attention) if plain else nullcontext():
+    parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(settings.lr, 1.0)
+    with patch(f"{attend.__module__}.attend", F.scaled_dot_product_attention) if plain else nullcontext():
         timings = np.array([[seconds(part, device) for part in parts] for _ in range(steps)])[1:]
     (network, optimiser), step = np.median(timings, 0), np.median(timings.sum(1))
     memory = peak_memory(device)
     peak = peak_flops(device, model.precision)
     return {
         "parameters": f"{model.size():,}",
-        "precision": str(model.precision).removeprefix("torch.") + (", compiled" if compiled else ""),
+        "precision": precision_name(model.precision) + (", compiled" if compiled else ""),
         "matrix-product peak, TFLOP/s": f"{peak / 1e12:.3f}",
         "forward and backward, s": f"{network:.3f}",
         "optimiser, s": f"{optimiser:.3f}",
@@ -149,7 +150,7 @@ def measure(design: Design, store: Store, args: Args, plain: bool) -> dict[str, 
         "samples/s": f"{per_step / step:.4g}",
         "network's share of the peak": f"{ran * sample_flops(model) * per_step / step / peak:.0%}",
         "peak memory, GiB": memory,
-        "forecast step, ms": f"{1000 * forecast_seconds(model):.1f}",
+        "forecast step, ms": f"{1000 * model.step_seconds():.1f}",
         "hours for the paper's 1.2M samples": f"{PAPER_SAMPLES * step / per_step / 3600:,.1f}",
     }
 
@@ -173,35 +174,31 @@ def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    flags.step_flags(parser, flags.PAPER)
-    flags.model_flags(parser)
-    add = parser.add_argument
-    add("--grid", default="240x121", metavar="LONxLAT", help="the grid (%(default)s)")
-    add("--repeats", type=number(int, 1), default=5, help="steps to time (%(default)s)")
-    add("--no-baseline", action="store_true", help="time nanoOtter's step alone")
-    parser.set_defaults(steps=None, epochs=None, train=None, val=None, ensemble=None)
-    args = flags.parse(parser, argv)
-    device, design = pick_device(args.device), flags.default_design(args)
+    typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("run", "schedule", "fine-tuning"))
+    steps = 1 + typed.get("repeats", Settings.repeats)  # the first is the warm-up
+    settings = train.scratch_settings(Settings, typed | dict(steps=steps))
+    device = pick_device(settings.device)
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:  # the system's may be in memory
-        store = random_store(Path(folder), parse_grid(args.grid))
+        store = random_store(Path(folder), Grid.parse(settings.grid))
         columns = {}
-        if not args.no_baseline:  # first, before `Trainer` tunes the allocator
-            columns["baseline"] = measure(design, store, args, plain=True)
+        if settings.baseline:  # first, before `Trainer` tunes the allocator
+            columns["baseline"] = measure(store, settings, plain=True)
             gc.collect()
-        columns["nanoOtter"] = measure(design, store, args, plain=False)
-        loader = f"loader: {loader_rate(store, device, args.batch_size, cold=False):.0f} samples/s from the page cache"
+        columns["nanoOtter"] = measure(store, settings, plain=False)
+        loader = (
+            f"loader: {loader_rate(store, device, settings.batch_size, cold=False):.0f} samples/s from the page cache"
+        )
         if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
-            loader += f", {loader_rate(store, device, args.batch_size, cold=True):.0f} with a cold cache"
+            loader += f", {loader_rate(store, device, settings.batch_size, cold=True):.0f} with a cold cache"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {args.batch_size} x {args.accum} samples")
+    print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {settings.batch_size} x {settings.accum} samples")
     for row in ["", *columns["nanoOtter"]]:
         print(f"{row:36}" + "".join(f"{column.get(row, title):>20}" for title, column in columns.items()))
     print(loader)
-    if not args.no_baseline:
+    if settings.baseline:
         baseline, ours = (float(column["samples/s"]) for column in columns.values())
         print(f"speed-up: {ours / baseline:.2f} x")
 
 
 if __name__ == "__main__":
-    command(main)
+    cli.command(main)

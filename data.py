@@ -10,235 +10,46 @@ Conventions for the whole repository:
 
 A store holds int16 values with an offset and a scale for each frame and channel, so it needs no
 first pass, can be appended to, and is unpacked on the device. It holds whole frames only: a missing
-or damaged date is a gap in its times. ingest.py reads the users' files; docs/data.md has the format.
+or damaged date is a gap in its times. formats/ reads the users' files; docs/data.md has the format.
 """
 
-import argparse
-import fcntl
 import hashlib
 import json
+import math
 import os
-import re
-import sys
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
+
+from formats.downloads import weatherbench2
+from formats.fields import Field
+from formats.files import open_inputs
+from formats.frames import Reader, always_nan, common_times, disagree, leave_out, select
+from support.cli import REAL, Parser, command
+from support.errors import UserError, listed, size_text
+from support.files import atomic, locked
+from support.grids import Grid
+from support.hardware import memory
+from support.periods import STEP, Period, dates, list_times, spread
+from support.variables import VARIABLES as VARIABLES  # users' programs look for it here
+from support.variables import Channel, marked
 
 STORE_FORMAT = 1
 DEFAULT_STORE = "datasets/era5"
-STEP = 6  # hours between frames
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
-LESS_MEMORY = "try a smaller --batch-size and, in training, --low-memory, a larger --accum or a smaller --dim"
-SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
 
 
-# ---- Failing well
-
-
-class UserError(Exception):
-    """A mistake that the user can put right. The message names the cause and the way out."""
-
-
-def command(main: Callable[[], object]) -> None:
-    """Run a script's main function, turning a user's mistake into a message and a non-zero exit."""
-    try:
-        main()
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        sys.exit(f"error: out of memory; {LESS_MEMORY}")
-    except KeyboardInterrupt:
-        sys.exit("interrupted")
-
-
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise UserError(f'{error}. In the nanoOtter folder, run: pip install ".[{extra}]"') from error
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It replaces `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and keep other writers out. The lock dies with the process."""
-    new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(handle)
-        raise UserError(f"another process is writing to {folder}; wait for it, or change --out") from None
-    try:
-        yield
-    finally:
-        if new and not any(folder.iterdir()):  # a refused command leaves nothing behind
-            folder.rmdir()
-        os.close(handle)
-
-
-# ---- Variables, grids and periods
-
-
-class Variable(NamedTuple):
-    short: str  # the name in files from the CDS
-    units: str
-    kind: str  # "upper" (on pressure levels), "surface" or "static"
-    low: float  # values outside low..high cannot be this variable
-    high: float
-
-
-VARIABLES = {  # by WeatherBench name, in the order of a store's channels
-    "geopotential": Variable("z", "m2 s-2", "upper", -2e4, 1e6),
-    "specific_humidity": Variable("q", "kg kg-1", "upper", -0.01, 0.1),
-    "temperature": Variable("t", "K", "upper", 100, 400),
-    "u_component_of_wind": Variable("u", "m s-1", "upper", -300, 300),
-    "v_component_of_wind": Variable("v", "m s-1", "upper", -300, 300),
-    "vertical_velocity": Variable("w", "Pa s-1", "upper", -100, 100),
-    "relative_humidity": Variable("r", "%", "upper", -50, 250),
-    "vorticity": Variable("vo", "s-1", "upper", -0.1, 0.1),
-    "2m_temperature": Variable("t2m", "K", "surface", 150, 360),
-    "10m_u_component_of_wind": Variable("u10", "m s-1", "surface", -150, 150),
-    "10m_v_component_of_wind": Variable("v10", "m s-1", "surface", -150, 150),
-    "mean_sea_level_pressure": Variable("msl", "Pa", "surface", 8e4, 1.2e5),
-    "total_precipitation_6hr": Variable("tp", "m", "surface", -0.01, 2),
-    "land_sea_mask": Variable("lsm", "1", "static", -0.01, 1.01),
-    "geopotential_at_surface": Variable("z", "m2 s-2", "static", -1e4, 1e5),
-    "angle_of_sub_gridscale_orography": Variable("anor", "radians", "static", -3.2, 3.2),
-    "anisotropy_of_sub_gridscale_orography": Variable("isor", "1", "static", -0.01, 1.01),
-    "slope_of_sub_gridscale_orography": Variable("slor", "1", "static", -0.01, 1.01),
-}
-
-
-def is_named(name: str, asked: str) -> bool:
-    """Whether `asked` is the long or the short name of the variable `name`."""
-    return asked.lower() in (name.lower(), VARIABLES[name].short if name in VARIABLES else None)
-
-
-class Channel(NamedTuple):
-    """One map: a variable at a pressure level, or at the surface."""
-
-    name: str
-    level: float | None  # hPa
-    units: str
-
-    def __str__(self) -> str:
-        return self.name if self.level is None else f"{self.name} {self.level:g} hPa"
-
-
-@dataclass(frozen=True, eq=False)
-class Grid:
-    """A global latitude-longitude grid, in degrees."""
-
-    lat: np.ndarray
-    lon: np.ndarray
-
-    @staticmethod
-    def regular(columns: int, rows: int) -> "Grid":
-        """WeatherBench's grids: an odd number of rows includes the poles, an even number does not."""
-        edge = 90 if rows % 2 else 90 - 90 / rows
-        return Grid(np.linspace(-edge, edge, rows), np.arange(columns) * 360 / columns)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.lat), len(self.lon)
-
-    def __str__(self) -> str:
-        return f"{len(self.lon)}x{len(self.lat)}"
-
-    def describe(self) -> str:
-        lat, lon = self.lat, self.lon
-        return f"{self} (latitude {lat[0]:g} to {lat[-1]:g}, longitude {lon[0]:g} to {lon[-1]:g})"
-
-    def matches(self, other: "Grid") -> bool:
-        pairs = (self.lat, other.lat), (self.lon, other.lon)
-        return self.shape == other.shape and all(np.abs(a - b).max() < 1e-3 for a, b in pairs)
-
-    def edges(self) -> np.ndarray:
-        """The sine of latitude at the rows' edges: its differences are proportional to cell areas."""
-        return np.sin(np.deg2rad([-90, *(self.lat[1:] + self.lat[:-1]) / 2, 90]))
-
-    def area(self) -> np.ndarray:
-        """Each row's cell area, as (latitude, 1) with mean 1."""
-        area = np.diff(self.edges())
-        return (area / area.mean())[:, None]
-
-
-def hours(time: Any) -> np.ndarray:
-    return np.asarray(time, "datetime64[h]").astype(np.int64)
-
-
-def dates(time: Any) -> np.ndarray:
-    return np.asarray(time, np.int64).astype("datetime64[h]")
-
-
-class Period(NamedTuple):
-    first: int
-    last: int  # included
-
-    @staticmethod
-    def parse(text: str) -> "Period":
-        """A year, month, day or hour, or two of them around a colon. Both ends are included, whole."""
-        ends = text.split(":")
-        try:
-            if len(ends) > 2 or not all(re.fullmatch(r"\d{4}(-\d\d(-\d\d(T\d\d)?)?)?", end) for end in ends):
-                raise ValueError
-            first, last = np.array(ends[0], "datetime64"), np.array(ends[-1], "datetime64")
-        except ValueError:
-            raise UserError(f"{text!r} is not a period; write 2020, 1979:2019 or 2025-12-01:2026-01-24") from None
-        after = (last.astype(int) + 1).astype(last.dtype)  # the next year, month, day or hour
-        if first >= after:
-            raise UserError(f"the period {text} ends before it begins")
-        return Period(int(hours(first)), int(hours(after)) - 1)
-
-    @staticmethod
-    def spanning(times: np.ndarray) -> "Period":
-        return Period(int(times[0]), int(times[-1]))
-
-    def __str__(self) -> str:
-        return f"{dates(self.first)}:{dates(self.last)}" if self.first < self.last else str(dates(self.first))
-
-    def holds(self, times: np.ndarray) -> np.ndarray:
-        return (self.first <= times) & (times <= self.last)
-
-    def overlaps(self, other: "Period | None") -> bool:
-        return other is not None and self.first <= other.last and other.first <= self.last
-
-
-def list_times(times: np.ndarray, most: int = 20) -> str:
-    """Sorted times as text, with consecutive frames joined into periods."""
-    runs = np.split(times, np.flatnonzero(np.diff(times) > STEP) + 1)
-    more = f" and {len(runs) - most} more" if len(runs) > most else ""
-    return ", ".join(str(Period.spanning(run)) for run in runs[:most]) + more
-
-
-# ---- The store
+# ---- Reading a store
 
 
 def index_dtype(channels: int) -> np.dtype:
@@ -248,18 +59,20 @@ def index_dtype(channels: int) -> np.dtype:
     return np.dtype([("time", "<i8"), *packing, *moments])
 
 
-def pack(time: int, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A (channel, latitude, longitude) frame as its index record and its int16 values."""
-    low, high = frame.min((1, 2)), frame.max((1, 2))
-    offset = low / 2 + high / 2
-    scale = np.maximum(high - offset, offset - low) / np.float32(32767)
-    steps = frame - offset[:, None, None]
-    steps /= np.where(scale > 0, scale, 1)[:, None, None]
-    np.clip(np.rint(steps, out=steps), -32767, 32767, out=steps)
-    centre = steps.mean((1, 2), dtype=np.float64)
-    variance = np.square(steps).mean((1, 2), dtype=np.float64) - centre**2
-    moments = offset + scale * centre, variance.clip(0) * scale.astype(np.float64) ** 2
-    return np.array((time, offset, scale, *moments), index_dtype(len(frame))), steps.astype("<i2", "C")
+def unpack(packed: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    return packed.float().mul_(scale).add_(offset)
+
+
+def prefetch(function: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Like `map`, with a thread working up to `ahead` items in front of the consumer."""
+    with ThreadPoolExecutor(1) as pool:
+        pending: deque = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 class Store:
@@ -283,9 +96,8 @@ class Store:
             if count == 0:
                 raise UserError(f"{path} is unfinished; run the same data.py command again to continue it")
             self.index = np.memmap(path / "index.bin", record, "r", shape=count)
-            self.frames = np.memmap(
-                path / "frames.bin", "<i2", "r", shape=(count, len(self.channels), *self.grid.shape)
-            )
+            shape = count, len(self.channels), *self.grid.shape
+            self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
@@ -295,13 +107,9 @@ class Store:
     def rows(self, period: Period) -> np.ndarray:
         return np.flatnonzero(period.holds(self.times))
 
-    def part(self, period: Period) -> Period | None:
-        """The part of a period that the store covers, if any."""
-        rows = self.rows(period)
-        return Period.spanning(self.times[rows]) if len(rows) else None
-
     def period(self, text: str) -> Period:
-        if part := self.part(Period.parse(text)):
+        """The part of a period that the store covers."""
+        if part := Period.parse(text).part(self.times):
             return part
         raise UserError(f"{self.path} holds nothing of {text}; it covers {Period.spanning(self.times)}")
 
@@ -309,6 +117,15 @@ class Store:
         """Those rows that have `before` frames behind them and `after` ahead, with no gap."""
         rows = rows[(rows >= before) & (rows + after < len(self.times))]
         return rows[self.times[rows + after] - self.times[rows - before] == STEP * (before + after)]
+
+    def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
+        """The row of each sample's last input. Targets lie in the period; with `inside`, so does the history."""
+        rows = self.rows(period)
+        first, end = history - 1 if inside else 0, max(0, len(rows) - ahead)
+        rows = self.unbroken(rows[first:end], history - 1, ahead)
+        if not len(rows):
+            raise UserError(f"{period} has no {history + ahead} consecutive frames; give a longer --train or --val")
+        return rows
 
     def columns(self, channels: Sequence[Channel]) -> list[int]:
         if missing := [f"{c} ({c.units})" for c in channels if c not in self.channels]:
@@ -325,10 +142,9 @@ class Store:
 
     def typical_change(self, period: Period) -> np.ndarray:
         """Each channel's root-mean-square change in 6 hours, from up to 256 pairs of frames across a period."""
-        rows = spread(self.unbroken(self.rows(period)[:-1], 0, 1), 256)
-        square = np.mean(
-            [self.read(row + np.arange(2)).diff(dim=0).square().mean((0, 2, 3)).numpy() for row in rows], 0
-        )
+        rows = spread(self.samples(period, 1, 1), 256)
+        changes = (self.read(row + np.arange(2)).diff(dim=0) for row in rows)
+        square = np.mean([change.square().mean((0, 2, 3)).numpy() for change in changes], 0)
         return np.sqrt(np.where(square > 0, square, 1))
 
     def fingerprint(self, rows: np.ndarray) -> str:
@@ -372,7 +188,7 @@ class Store:
         low, high = np.append(low, self.static.min((1, 2))), np.append(high, self.static.max((1, 2)))
         gaps = np.setdiff1d(np.arange(self.times[0], self.times[-1], STEP), self.times)
         lines = [
-            f"store   {self.path}, {size_text(self.frames.nbytes)}" + f" ({SYNTHETIC})" * self.synthetic,
+            marked(f"store   {self.path}, {size_text(self.frames.nbytes)}", self.synthetic),
             f"grid    {self.grid.describe()}",
             f"period  {Period.spanning(self.times)} UTC, {len(self.times):,} frames",
             f"gaps    {f'{len(gaps):,} frames: {list_times(gaps)}' if len(gaps) else 'none'}",
@@ -387,33 +203,21 @@ class Store:
         return "\n".join(lines)
 
 
-def size_text(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+# ---- Writing a store
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def spread(values: np.ndarray, most: int) -> np.ndarray:
-    """Up to `most` of the values, evenly spaced."""
-    return values[np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)]
-
-
-def unpack(packed: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-    return packed.float().mul_(scale).add_(offset)
-
-
-def prefetch(function: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
-    """Like `map`, with a thread working up to `ahead` items in front of the consumer."""
-    with ThreadPoolExecutor(1) as pool:
-        pending: deque = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def pack(time: int, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A (channel, latitude, longitude) frame as its index record and its int16 values."""
+    low, high = frame.min((1, 2)), frame.max((1, 2))
+    offset = low / 2 + high / 2
+    scale = np.maximum(high - offset, offset - low) / np.float32(32767)
+    steps = frame - offset[:, None, None]
+    steps /= np.where(scale > 0, scale, 1)[:, None, None]
+    np.clip(np.rint(steps, out=steps), -32767, 32767, out=steps)
+    centre = steps.mean((1, 2), dtype=np.float64)
+    variance = np.square(steps).mean((1, 2), dtype=np.float64) - centre**2
+    moments = offset + scale * centre, variance.clip(0) * scale.astype(np.float64) ** 2
+    return np.array((time, offset, scale, *moments), index_dtype(len(frame))), steps.astype("<i2", "C")
 
 
 def create_store(
@@ -477,98 +281,137 @@ def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
     return count
 
 
-def split(
-    store: Store, train: str | None = None, val: str | None = None, validate: bool = True
-) -> dict[str, Period | None]:
-    """The training, validation and test periods. Those not given follow WeatherBench where they can.
-
-    With `train` alone, validation takes half of what follows it, unless `validate` is off.
-    """
-    times = store.times
-    past, year_2020, year_2021 = (store.part(Period.parse(text)) for text in ("1979:2019", "2020", "2021"))
-    standard = past and year_2020 and year_2021
-
-    def span(chosen: np.ndarray) -> Period | None:
-        return Period.spanning(chosen) if len(chosen) else None
-
-    if not train and not val:
-        if standard:
-            return dict(train=past, val=year_2021, test=year_2020)
-        parts = np.split(times, [max(1, len(times) * 8 // 10), max(1, len(times) * 9 // 10)])
-        return dict(zip(("train", "val", "test"), map(span, parts), strict=True))
-
-    validation = store.period(val) if val else None
-    if train:
-        training = store.period(train)
-    else:
-        assert validation
-        default = past if past and year_2020 else Period.spanning(times)
-        if default.first >= validation.first:
-            raise UserError(f"nothing comes before --val {val} to train on; give --train")
-        training = Period.spanning(times[default.holds(times) & (times < validation.first)])
-    if training.overlaps(validation):
-        raise UserError(f"the training period {training} overlaps the validation period {validation}")
-
-    later = times[times > max(training.last, validation.last if validation else training.last)]
-    if year_2020 and not year_2020.overlaps(training) and not year_2020.overlaps(validation):
-        spare = year_2021 if year_2021 and not year_2021.overlaps(training) else span(later[later < year_2020.first])
-        return dict(train=training, val=validation or spare, test=year_2020)
-    if validate and not validation:
-        validation, later = span(later[: len(later) // 2]), later[len(later) // 2 :]
-    return dict(train=training, val=validation, test=span(later))
+# ---- Converting files
 
 
-# ---- The command
+def check_room(out: Path, channels: int, grid: Grid, frames: int) -> int:
+    """The bytes that these frames will take, if the disk and the memory have room."""
+    values = channels * math.prod(grid.shape)
+    if 24 * values > memory():  # a few float32 copies are alive at once
+        raise UserError(f"one {grid} frame needs {size_text(24 * values)} of memory; choose a coarser --grid")
+    size, free = frames * (2 * values + index_dtype(channels).itemsize), shutil.disk_usage(out).free
+    if size > free:
+        raise UserError(
+            f"{out} needs {size_text(size)} and has {size_text(free)} free; "
+            "choose a shorter --period, a coarser --grid or another --out"
+        )
+    return size
 
 
-class Parser(argparse.ArgumentParser):
-    """Shows a script's docstring as written, and reports a wrong flag in one line."""
+def still_to_write(store: Store, reader: Reader, static: dict[Channel, np.ndarray], times: np.ndarray) -> np.ndarray:
+    """Check that the files continue a store, by one stored frame from each, and return the later times."""
+    advice = "to make a new store, choose another --out"
+    if not store.grid.matches(reader.grid):
+        raise UserError(f"{store.path} is on {store.grid.describe()}, not {reader.grid.describe()}; {advice}")
+    for channel, values in static.items():
+        if channel not in store.statics or disagree(
+            store.static[store.statics.index(channel)], values, np.ptp(values) / 1e3
+        ):
+            raise UserError(f"{store.path} does not have this {channel}; leave it out with --vars or, {advice}")
+    stored = np.intersect1d(times, store.times)
+    probes = {int(own[-1]) for field in reader.uses if len(own := np.intersect1d(np.asarray(field.times), stored))}
+    unstored = np.setdiff1d(times[times < store.times[-1]], stored)
+    later = f"add only later dates with a --period from {dates(store.times[-1] + STEP)}"
+    for block in reader.blocks(np.union1d(np.array(sorted(probes), int), unstored)):
+        for when, frame, found in zip(block, *reader.read(block), strict=True):
+            if when in unstored:
+                if found.all():
+                    raise UserError(
+                        f"{store.path} cannot take {dates(when)}, which is before its end; {later} or, {advice}"
+                    )
+                continue
+            old = store.read(np.searchsorted(store.times, [when]))[0].numpy()
+            for column in np.flatnonzero(found):
+                if disagree(old[column], frame[column], reader.packing[column]):
+                    raise UserError(
+                        f"{store.path} has another {store.channels[column]} at {dates(when)}; {later} or, {advice}"
+                    )
+    print(f"{store.path} has {len(store.times):,} frames, up to {dates(store.times[-1])}; they stay as they are")
+    return times[times > store.times[-1]]
 
-    def __init__(self, doc: str | None) -> None:
-        usage_paragraphs = "\n\n".join((doc or "").split("\n\n")[:2])
-        super().__init__(description=usage_paragraphs, formatter_class=argparse.RawDescriptionHelpFormatter)
 
-    def error(self, message: str) -> Any:
-        raise UserError(f"{message} (see --help)")
+def write_store(
+    fields: Sequence[Field],
+    out: Path,
+    names: Sequence[str] | None,
+    levels: Sequence[float] | None,
+    period: Period | None,
+    grid: Grid | None,
+) -> None:
+    """Make, continue or extend the store in a locked folder."""
+    store, (channels, statics) = begun(out), select(fields, names, levels)
+    if store:
+        chosen = channels if names or levels else [channel for field in fields for channel in field.channels()]
+        if missing := [channel for channel in store.channels if channel not in chosen]:
+            raise UserError(f"the store {out} has {listed(missing)}, which this lacks; for a new one, change --out")
+        leave_out([c for c in channels if c not in store.channels], bool(names), f"not in the existing store {out}")
+        channels = store.channels
+    Reader(fields, channels + statics, grid)  # checks every file's grid and units before any is read
+    reader = Reader(fields, channels, grid)
+    check_room(out, len(channels), reader.grid, frames=0)
+    times = common_times(reader, period)
+    if period:
+        print(f"the files cover {Period.spanning(times)} of the period")
+    static = Reader(fields, statics, reader.grid).static() if statics else {}
+    leave_out([channel for channel in statics if channel not in static], bool(names), "it has NaN")
+    if store:
+        times = still_to_write(store, reader, static, times)
+    size = check_room(out, len(channels), reader.grid, len(times))
+    print(f"{len(times):,} frames of {len(channels)} channels to write: {size_text(size)} on disk", flush=True)
+    if "://" in fields[0].source:
+        download = 4 * len(times) * len(channels) * math.prod(fields[0].grid.shape)
+        print(f"the download is about {size_text(download)} before compression", flush=True)
 
+    blocks = reader.blocks(times)
+    read_already = {}
+    if not store:
+        read_already[0] = reader.read(blocks[0])
+        if hopeless := always_nan(reader, times, read_already[0][1]):
+            leave_out(hopeless, bool(names), "it has NaN in every frame tried, from all over the period")
+            if len(hopeless) == len(channels):
+                raise UserError("every variable has NaN in every frame; the model needs fields that cover the globe")
+            reader = Reader(fields, [channel for channel in channels if channel not in hopeless], reader.grid)
+            times = common_times(reader, period)
+            blocks, read_already = reader.blocks(times), {}
+        create_store(out, reader.grid, reader.channels, static)
+    results = prefetch(lambda i: read_already.pop(i, None) or reader.read(blocks[i]), range(len(blocks)), ahead=1)
 
-def number(kind: type, low: float, high: float = sys.float_info.max) -> Callable[[str], Any]:
-    """An argparse type for a finite number from `low` to `high`."""
+    def whole_frames() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        with tqdm(desc="convert", total=len(times), unit="frame", disable=None) as bar:
+            for block, (frames, found) in zip(blocks, results, strict=True):
+                whole = found.all(1)
+                if not whole.all():
+                    culprits = [channel for channel, ok in zip(reader.channels, found.all(0), strict=True) if not ok]
+                    bar.write(f"left out, for NaN in {listed(culprits)}: {list_times(block[~whole])}")
+                yield (block, frames) if whole.all() else (block[whole], frames[whole])
+                bar.update(len(block))
 
-    def parse(text: str) -> Any:
-        if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < 1e300))
-        return value
-
-    parse.__name__ = kind.__name__  # argparse names the type when it rejects a value
-    return parse
-
-
-def lead_hours(text: str) -> int:
-    """An argparse type."""
-    if not text.isdecimal() or int(text) % STEP or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive multiple of {STEP}")
-    return int(text)
+    if not append(out, whole_frames()):
+        raise UserError("every frame has NaN in some variable; choose the others with --vars")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    import ingest  # here, so that training never loads the file readers
-
     parser = Parser(__doc__)
     add = parser.add_argument
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="netCDF, GRIB, Zarr or zip files; or `weatherbench2`")
     add("--out", default=DEFAULT_STORE, metavar="STORE", help="the store to make, continue or extend (%(default)s)")
     add("--vars", nargs="+", metavar="NAME", help="long or short names (Otter's if all are there, else every one)")
-    add("--levels", nargs="+", type=number(float, 0), metavar="HPA", help="pressure levels to keep")
+    add("--levels", nargs="+", type=REAL, metavar="HPA", help="pressure levels to keep")
     add("--period", metavar="P", help="such as 2020 or 1979:2019 (everything; for weatherbench2, 1979:2021)")
     add("--grid", metavar="LONxLAT", help="regrid conservatively, such as to 240x121 or 64x32")
     add("--mirror", metavar="URL", help="a folder that holds weatherbench2's Zarr stores, in place of the bucket")
     args = parser.parse_args(argv)
-    ingest.convert(args.inputs, Path(args.out), args.vars, args.levels, args.period, args.grid, args.mirror)
+
+    download = args.inputs == ["weatherbench2"]
+    if args.mirror and not download:
+        raise UserError("--mirror goes with `python data.py weatherbench2` only")
+    period = Period.parse(args.period or "1979:2021") if args.period or download else None
+    grid = Grid.parse(args.grid) if args.grid else None
+    source = nullcontext(weatherbench2(grid, args.mirror)) if download else open_inputs(args.inputs)
+    with source as fields, locked(Path(args.out)):
+        write_store(fields, Path(args.out), args.vars, args.levels, period, grid)
     print(Store(args.out).summary())
 
 
 if __name__ == "__main__":
-    import data  # ingest.py raises this module's UserError, not __main__'s copy of it
-
-    data.command(data.main)
+    command(main)

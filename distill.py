@@ -2,6 +2,7 @@
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
+    Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate.
 
 The student has the teacher's design and normalisation. Its block i is anchored to a teacher's block,
 and lives in that block's stage, where their features have one shape. Features are taken by hooks on
@@ -15,7 +16,7 @@ docs/distill.md has the measurements.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,26 +26,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import flags
 import train
-from bench import forecast_seconds
-from data import SYNTHETIC, Period, Store, UserError, command, number, spread
-from evaluate import label, shown
-from flags import Args
-from hardware import pick_device
-from model import Forecaster, Otter, load, newest_run
+from data import Store
+from model import Forecaster, load
+from support import cli, hardware, lineage, runs
+from support.cli import COUNT, REAL, SHARE
+from support.errors import UserError
+from support.periods import spread
+from support.processes import RANK
+from support.variables import SYNTHETIC, label, shown
 from train import Loss
 
-RECIPES = dict(
-    tuned=dict(start="teacher", feature_weight=0.0, feature_decay=1.0),
+RECIPES: dict[str, dict[str, Any]] = dict(
+    tuned=dict(start="teacher"),
     paper=dict(
         start="random", feature_weight=1e-2, feature_decay=0.995,
         loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1, cooldown=0.0,
     ),
-    scratch=dict(start="random", feature_weight=0.0, feature_decay=1.0),
+    scratch=dict(start="random"),
 )  # fmt: skip
-SIX_BLOCK_WEIGHTS = [1.0, 0.8, 0.6, 0.4, 1.0, 1.0]
+SIX_BLOCK_WEIGHTS = 1.0, 0.8, 0.6, 0.4, 1.0, 1.0
 FIT_SAMPLES = 64  # for the regression start
+
+flag = cli.flag_group("distillation")
+
+
+@dataclass(frozen=True)
+class Settings(train.Settings):
+    teacher: str = flag("", "the model to distil (the newest finished run but for students)", metavar="CHECKPOINT")
+    student_blocks: int = flag(0, "how many blocks the student has", type=COUNT, metavar="N")
+    recipe: str = flag("tuned", "a set of defaults (tuned); scratch trains as the teacher did", choices=RECIPES)
+    start: str = flag("teacher", "the student's first weights (teacher)", choices=("teacher", "random", "regression"))
+    anchors: tuple[int, ...] = flag((), "a teacher's block for each student's (evenly spaced)", nargs="+", type=COUNT)
+    block_weights: tuple[float, ...] = flag((), "one for each anchor (the paper's, or all 1)", nargs="+", type=REAL)
+    feature_weight: float = flag(0.0, "of the feature loss at the first step; the paper's is 0.01 (0)", type=REAL)
+    feature_decay: float = flag(1.0, "multiplies that weight each step; the paper's is 0.995 (1)", type=SHARE)
 
 
 @contextmanager
@@ -102,9 +118,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     made to start as the identity, a second fit has the head read it out of what arrives there. The
     time features start with zero weights: a fit to their slow waves runs wild after the training period.
     """
-    net, device = student.backbone, student.scale.device
-    period = Period.parse(student.info["periods"]["train"])
-    rows = spread(train.samples_in(store, period, student.history, 1), FIT_SAMPLES)
+    net, device = student.backbone, student.device
+    rows = spread(store.samples(student.record.periods.train, student.history, 1), FIT_SAMPLES)
     fields = net.embed.in_channels - student.clock.size
     patch: dict[str, Any] = dict(kernel_size=net.embed.kernel_size, stride=net.embed.stride)
 
@@ -121,12 +136,7 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
             yield x[0].T, F.unfold(change / overlap, **patch)[0].T
 
     student.eval()
-    if isinstance(net, Otter):  # clear the path from the embedding to the head; FuXi's blocks start clear
-        for name, weight in net.named_parameters():
-            if name.startswith(("position.", "fuse.1.")) or ".out." in name:
-                weight.zero_()
-        net.get_parameter("fuse.1.weight")[:, student.design.dim :, 0, 0].fill_diagonal_(1)
-
+    net.clear_path()
     imitation = least_squares(pairs(net.embed))
     moments = torch.stack([(x @ imitation).T @ (x @ imitation) / len(x) for x, _ in pairs(net.embed)]).mean(0)
     powers, directions = torch.linalg.eigh(moments)  # in rising order
@@ -139,38 +149,48 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     net.get_parameter("head.bias").zero_()
 
 
-def new_student(teacher: Forecaster, args: Args) -> tuple[Forecaster, Store]:
-    count, most = args.student_blocks, len(teacher.blocks)
-    if not count or count > most:
+def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -> Settings:
+    count, most = typed.get("student_blocks", 0), len(teacher.blocks)
+    if not 1 <= count <= most:
         raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
+    pretraining, recipe = teacher.record.pretraining, RECIPES[typed.get("recipe", Settings.recipe)]
+    copied = typed.get("start", recipe["start"]) == "teacher"
+    settings = Settings.merge(
+        lineage.inherited_flags(teacher, store),
+        {flag: pretraining[flag] for flag in ("epochs", "steps", "cooldown")},
+        dict(lr=pretraining["lr"] * (0.3 if copied else 1), dropout=0.0),
+        dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
+        recipe,
+        typed=typed,
+    )
+    anchors = list(settings.anchors)
+    if len(anchors) != count or anchors != sorted(set(anchors)) or anchors[-1] > most:
+        raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
+    if len(settings.block_weights) != count:
+        raise UserError(f"--block-weights takes {count} weights, one for each student block")
+    return settings
+
+
+def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
     if teacher.design.noise:
         raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
-    weights = SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count
-    flags.fill(args, dict(recipe="tuned", dropout=0.0, anchors=default_anchors(count, most), block_weights=weights))
-    if len(args.anchors) != count or args.anchors != sorted(set(args.anchors)) or args.anchors[-1] > most:
-        raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
-    if len(args.block_weights) != count:
-        raise UserError(f"--block-weights takes {count} weights, one for each student block")
-    pretraining = teacher.info["pretraining"]
-    flags.fill(args, RECIPES[args.recipe], {flag: pretraining[flag] for flag in ("steps", "epochs", "cooldown")})
-    flags.fill(args, dict(lr=pretraining["lr"] * (0.3 if args.start == "teacher" else 1)))
-    store = Store(args.data or teacher.info["store"])
-    flags.inherit(args, teacher, store)
     if (store.channels, store.statics) != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
-
-    depths = np.bincount(stages(teacher)[np.array(args.anchors) - 1], minlength=len(teacher.design.depths))
-    design = replace(teacher.design, depths=tuple(depths.tolist()), dropout=args.dropout, drop_path=args.drop_path)
-    student = train.build(design, store, args, teacher)
-    student.info["student"] = True
+    depths = np.bincount(stages(teacher)[np.array(settings.anchors) - 1], minlength=len(teacher.design.depths))
+    student = train.build(replace(settings.design(), depths=tuple(depths.tolist())), store, settings, teacher)
+    student.record.student, student.record.teacher = True, identity(teacher)
     for name in ("mean", "std", "change"):
         student.get_buffer(name).copy_(teacher.get_buffer(name))
-    if args.start == "teacher":
-        copy_teacher(student, teacher, args.anchors)
-    elif args.start == "regression":
-        device = pick_device(args.device)
-        regression_start(student.to(device), teacher.place(device, args.precision), store)
-    return student, store
+    if settings.start == "teacher":
+        copy_teacher(student, teacher, settings.anchors)
+    elif settings.start == "regression":
+        device = hardware.pick_device(settings.device)
+        regression_start(student.to(device), teacher.place(device, settings.precision), store)
+    return student
+
+
+def identity(teacher: Forecaster) -> list[float]:
+    return [teacher.record.step, teacher.record.seconds]
 
 
 # ---- The loss
@@ -183,16 +203,17 @@ def feature_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weights: 
 
 
 def distillation_loss(
-    teacher: Forecaster, args: Args, student: Forecaster, loss: Loss, frames: Tensor, times: Tensor, step: int
+    teacher: Forecaster, settings: Settings, student: Forecaster, loss: Loss, frames: Tensor, times: Tensor, step: int
 ) -> Tensor:
     with watching(student.blocks) as features:
         forecast = one_step(student, frames, times)
     total = loss(forecast, frames[:, -1])
-    if not args.feature_weight:
+    if not settings.feature_weight:
         return total
-    with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in args.anchors]) as targets:
+    with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in settings.anchors]) as targets:
         one_step(teacher, frames, times)
-    return total + args.feature_weight * args.feature_decay**step * feature_loss(features, targets, args.block_weights)
+    weight = settings.feature_weight * settings.feature_decay**step
+    return total + weight * feature_loss(features, targets, settings.block_weights)
 
 
 # ---- The command
@@ -201,14 +222,14 @@ def distillation_loss(
 @torch.no_grad()
 def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
     """Teacher beside student: size, speed, and the 6-hour RMSE on the validation period."""
-    models, device = (teacher.eval(), student.eval()), student.scale.device
+    models, device = (teacher.eval(), student.eval()), student.device
     rows = {
         "blocks": [f"{len(model.blocks)}" for model in models],
         "parameters": [f"{model.size():,}" for model in models],
-        "ms per forecast step": [f"{1000 * forecast_seconds(model):.1f}" for model in models],
+        "ms per forecast step": [f"{1000 * model.step_seconds():.1f}" for model in models],
     }
-    if student.info["periods"]["val"]:
-        samples, area = train.validation_rows(student, store, 1), torch.tensor(store.grid.area(), device=device)
+    if (samples := train.validation_rows(student, store, 1)) is not None:
+        area = torch.tensor(store.grid.area(), device=device)
         squares = [
             torch.cat([((one_step(model, frames, times) - frames[:, -1]) ** 2 * area).mean((2, 3)) for model in models])
             for frames, times in store.batches(samples[:, None], device)
@@ -218,36 +239,35 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
             rows[f"6 h validation RMSE, {label(channels[i])} ({channels[i].units})"] = [f"{x:.5g}" for x in rmse[:, i]]
     width = max(map(len, rows))
     lines = [f"{title:{width}}{a:>16}{b:>16}" for title, (a, b) in {"": ["teacher", "student"], **rows}.items()]
-    return "\n".join(lines + [SYNTHETIC] * store.synthetic)
+    return "\n".join([*lines, SYNTHETIC] if store.synthetic else lines)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, real = flags.run_flags(__doc__, {}), number(float, 0)
-    parser.epilog = "Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate."
-    add = flags.flag_group(parser, "distillation", RECIPES["tuned"])
-    add("--teacher", "the model to distil (the newest finished run that is not a student)", metavar="CHECKPOINT")
-    add("--student-blocks", "how many blocks the student has", type=number(int, 1), metavar="N")
-    add("--recipe", "where the defaults come from (tuned); scratch trains as the teacher did", choices=list(RECIPES))
-    add("--start", "the student's first weights; the paper's are random", choices=("teacher", "random", "regression"))
-    add("--anchors", "the teacher's block for each of the student's (evenly spaced)", nargs="+", type=number(int, 1))
-    add("--block-weights", "each anchor's weight (1 0.8 0.6 0.4 1 1 for six, else all 1)", nargs="+", type=real)
-    add("--feature-weight", "of the feature loss at the first step; the paper's is 0.01 (0)", type=real)
-    add("--feature-decay", "multiplies that weight each step; the paper's is 0.995", type=number(float, 0, 1))
-    args = flags.parse(parser, argv)
-    args.teacher = args.teacher and str(Path(args.teacher).resolve())
-    with train.run_folder(args):
-        begun = train.resumed(args)
-        args.teacher = args.teacher or str(Path(newest_run(students=False)).resolve())
-        teacher, device = load(args.teacher).requires_grad_(False), pick_device(args.device)
-        identity = [teacher.info["step"], teacher.info["seconds"]]
-        student, store = begun or new_student(teacher, args)
-        if student.info.setdefault("teacher", identity) != identity:
-            raise UserError(f"{args.teacher} has changed since {args.out} began; put it back, or start a new run")
-        teacher.place(device, args.precision)
-        train.fit(student, store, args, partial(distillation_loss, teacher, args))
-        if train.RANK == 0:
-            print(compare(teacher, student.place(device, args.precision), store))
+    typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("fine-tuning", "model"), show_defaults=False)
+    if "teacher" in typed:
+        typed["teacher"] = str(Path(typed["teacher"]).resolve())
+    with runs.run_folder(typed) as out:
+        typed["out"] = out
+        if runs.has_begun(out, typed.get("resume", False)):
+            student, store, settings = runs.resumed(Settings, typed)
+            teacher = load(settings.teacher)
+            if student.record.teacher != identity(teacher):
+                raise UserError(f"{settings.teacher} has changed since {out} began; put it back, or start a new run")
+        else:
+            typed["teacher"] = typed.get("teacher") or str(Path(runs.newest_run(students=False)).resolve())
+            teacher = load(typed["teacher"])
+            store = Store(typed.get("data", teacher.record.store))
+            settings = student_settings(teacher, store, typed)
+            student = new_student(teacher, store, settings)
+
+        device = hardware.pick_device(settings.device)
+        teacher.place(device, settings.precision)
+        if settings.feature_weight:
+            teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
+        train.fit(student, store, settings, partial(distillation_loss, teacher, settings))
+        if RANK == 0:
+            print(compare(teacher, student.place(device, settings.precision), store))
 
 
 if __name__ == "__main__":
-    command(main)
+    cli.command(main)

@@ -4,31 +4,32 @@
 
 The files may be in any layout that data.py reads, and need only the model's variables over its
 18 hours of history (6 for FuXi). Static fields come from the checkpoint. From Python, `forecast`
-takes a dataset and returns one.
+takes a dataset or paths, and returns a dataset.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import netCDF4
 import numpy as np
 import torch
 import xarray as xr
 from tqdm import tqdm
 
-import ingest
-from data import STEP, SYNTHETIC, Parser, Period, Store, UserError, atomic, command, dates, lead_hours, list_times
-from hardware import device_flags, pick_device
-from model import Forecaster, ensemble_size, load, member_flags
+from data import Store
+from formats.fields import Field, canonical
+from formats.files import open_inputs
+from formats.forecasts import LEAD, as_dataset, is_forecast, write_netcdf
+from formats.frames import Reader, common_times
+from model import Forecaster, ensemble_size, load
+from support.cli import Parser, command, inference_flags, lead_hours
+from support.errors import UserError
+from support.files import atomic
+from support.hardware import pick_device
+from support.periods import STEP, Period, dates, list_times
+from support.variables import SYNTHETIC, marked
 
-LEAD = "prediction_timedelta"
-STANDARD_NAMES = {
-    "geopotential": "geopotential", "specific_humidity": "specific_humidity", "temperature": "air_temperature",
-    "u_component_of_wind": "eastward_wind", "v_component_of_wind": "northward_wind",
-    "vertical_velocity": "lagrangian_tendency_of_air_pressure", "relative_humidity": "relative_humidity",
-    "vorticity": "atmosphere_relative_vorticity", "mean_sea_level_pressure": "air_pressure_at_mean_sea_level",
-}  # fmt: skip
+Analysis = xr.Dataset | str | Path | Sequence[str | Path]
 
 
 # ---- The analysis
@@ -51,17 +52,17 @@ def history_times(model: Forecaster, held: np.ndarray, start: str | None) -> np.
     return times
 
 
-def from_files(model: Forecaster, fields: Sequence[ingest.Field], start: str | None) -> tuple[np.ndarray, int]:
+def from_files(model: Forecaster, fields: Sequence[Field], start: str | None) -> tuple[np.ndarray, int]:
     fields = [field for field in fields if field.times is not None]
     held = {channel for field in fields for channel in field.channels()}
     if missing := [channel for channel in model.channels if channel not in held]:
         raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
-    reader = ingest.Reader(fields, model.channels, model.grid)
+    reader = Reader(fields, model.channels, model.grid)
     for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
         if any(np.less(grid.shape, model.grid.shape)):
             raise UserError(f"the analysis is on {grid}, coarser than the model's {model.grid}; use a finer one")
         print(f"regridding from {grid.describe()} to {model.grid.describe()}")
-    times = history_times(model, ingest.common_times(reader, None), start)
+    times = history_times(model, common_times(reader, None), start)
     frames, found = reader.read(times)
     if not found.all():
         row, column = np.argwhere(~found)[0]
@@ -88,41 +89,22 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
         )
 
 
+def initial_frames(model: Forecaster, analysis: Analysis, start: str | None) -> tuple[np.ndarray, int]:
+    """The model's (T, C, H, W) history, checked, and the time of its last frame."""
+    if isinstance(analysis, xr.Dataset):
+        frames, time = from_files(model, canonical(analysis.copy(), "the analysis"), start)
+    else:
+        paths = [analysis] if isinstance(analysis, str | Path) else analysis
+        if len(paths) == 1 and Path(paths[0], "index.bin").exists():
+            frames, time = from_store(model, Store(paths[0]), start)
+        else:
+            with open_inputs(paths) as fields:
+                frames, time = from_files(model, fields, start)
+    check_familiar(model, frames)
+    return frames, time
+
+
 # ---- The forecast
-
-
-def as_dataset(model: Forecaster, frame: np.ndarray, start: int, lead: int) -> xr.Dataset:
-    """One lead's (member, channel, latitude, longitude) values in WeatherBench's layout."""
-    levels = sorted({channel.level for channel in model.channels if channel.level})
-    dataset = xr.Dataset(attrs=dict(Conventions="CF-1.10", source=f"nanoOtter, {model.design.arch}"))
-    dataset.attrs |= dict(
-        synthetic=int(model.info["synthetic"]), title=SYNTHETIC if model.info["synthetic"] else "Forecast"
-    )
-    for name in dict.fromkeys(channel.name for channel in model.channels):
-        own = {channel.level: i for i, channel in enumerate(model.channels) if channel.name == name}
-        absent = np.full_like(frame[:, 0], np.nan)  # at a level that only other variables have
-        values = (
-            frame[:, own[None]]
-            if None in own
-            else np.stack([frame[:, own[x]] if x in own else absent for x in levels], 1)
-        )
-        dims = "time", LEAD, "number", *["level"] * (None not in own), "latitude", "longitude"
-        attrs = dict(long_name=name.replace("_", " "), units=model.channels[min(own.values())].units)
-        attrs |= dict(standard_name=STANDARD_NAMES[name]) if name in STANDARD_NAMES else {}
-        dataset[name] = dims, values[None, None], attrs
-    coords = {
-        "time": (dates([start]).astype("datetime64[ns]"), dict(standard_name="forecast_reference_time")),
-        LEAD: ([lead], dict(standard_name="forecast_period", units="hours", dtype="timedelta64[ns]")),
-        "number": (np.arange(len(frame)), dict(standard_name="realization")),
-        "level": (levels, dict(standard_name="air_pressure", units="hPa", positive="down")),
-        "latitude": (model.grid.lat, dict(standard_name="latitude", units="degrees_north")),
-        "longitude": (model.grid.lon, dict(standard_name="longitude", units="degrees_east")),
-    }
-    dataset = dataset.assign_coords({dim: (dim, *coord) for dim, coord in coords.items() if dim in dataset.dims})
-    for channel, values in zip(model.statics, model.static.cpu().numpy(), strict=True):
-        if channel.name == "land_sea_mask":  # for drawing coasts
-            dataset.coords[channel.name] = ("latitude", "longitude"), values, dict(units="1")
-    return dataset if model.design.noise else dataset.squeeze("number", drop=True)
 
 
 @torch.no_grad()
@@ -137,40 +119,29 @@ def leads(
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
         if not frame.isfinite().all():
             raise UserError(f"the forecast is not finite at {lead} h; ask for less, or fine-tune with --rollout")
-        yield as_dataset(model, frame.cpu().numpy(), start, lead)
+        dataset = as_dataset(frame.cpu().numpy(), model.channels, model.grid, start, lead)
+        dataset.attrs.update(source=f"nanoOtter, {model.design.arch}", synthetic=int(model.record.synthetic))
+        dataset.attrs.update(title=SYNTHETIC if model.record.synthetic else "Forecast")
+        for channel, values in zip(model.statics, model.static, strict=True):
+            if channel.name == "land_sea_mask":  # for drawing coasts
+                dataset.coords[channel.name] = ("latitude", "longitude"), values.cpu().numpy(), dict(units="1")
+        yield dataset if model.design.noise else dataset.squeeze("number", drop=True)
 
 
 def forecast(
     checkpoint: str | Path | Forecaster,
-    analysis: xr.Dataset,
+    analysis: Analysis,
     start: str | None = None,
     lead_hours: int = 240,
     members: int | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
-    model = checkpoint if isinstance(checkpoint, Forecaster) else load(checkpoint).place(pick_device(None))
-    frames, time = from_files(model, ingest.canonical(analysis.copy(), "the analysis"), start)
-    check_familiar(model, frames)
+    model = load(checkpoint).place(pick_device(None)) if isinstance(checkpoint, str | Path) else checkpoint
+    frames, time = initial_frames(model, analysis, start)
     parts = list(leads(model, frames, time, lead_hours, members, seed))
-    return xr.decode_cf(
-        xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override"), decode_timedelta=True
-    )
-
-
-def write(parts: Iterator[xr.Dataset], path: Path) -> None:
-    """xarray lays the file out from the first lead; the others are appended as they come."""
-    first = next(parts)
-    with atomic(path) as partial:
-        no_fill = {name: {"_FillValue": None} for name in first.coords}
-        first.to_netcdf(partial, engine="netcdf4", unlimited_dims=[LEAD], encoding=no_fill)
-        with netCDF4.Dataset(partial, "a") as file:
-            for name in first.data_vars:
-                file[str(name)].set_var_chunk_cache(size=0)  # or written leads pile up in memory
-            for i, part in enumerate(parts, 1):
-                file[LEAD][i] = part[LEAD].item()
-                for name, variable in part.data_vars.items():
-                    file[str(name)][:, i] = variable.values[:, 0]
+    whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
+    return xr.decode_cf(whole, decode_timedelta=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -180,34 +151,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="the analysis: files that data.py reads, or a store")
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
-    member_flags(parser)
-    device_flags(add)
+    inference_flags(parser)
     add("--out", type=Path, metavar="FILE.nc", help="replaces only an earlier forecast (forecasts/START.nc)")
     args = parser.parse_args(argv)
 
     model = load(args.checkpoint)
-    if len(args.inputs) == 1 and Path(args.inputs[0], "index.bin").exists():
-        frames, start = from_store(model, Store(args.inputs[0]), args.start)
-    else:
-        with ingest.open_inputs(args.inputs) as fields:
-            frames, start = from_files(model, fields, args.start)
+    frames, start = initial_frames(model, args.inputs, args.start)
     out = args.out or Path("forecasts", f"{dates(start)}.nc")
     if out.exists() and not (args.out and is_forecast(out)):
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
-    check_familiar(model, frames)
     model.place(pick_device(args.device), args.precision)
     model.speed_up(args.compile, args.lead_hours // STEP, ensemble_size([model], args.members))
     parts = leads(model, frames, start, args.lead_hours, args.members, args.seed)
-    write(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), out)
-    print(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC" + f" ({SYNTHETIC})" * model.info["synthetic"])
-
-
-def is_forecast(path: Path) -> bool:
-    try:
-        with netCDF4.Dataset(path) as file:
-            return str(getattr(file, "source", "")).startswith("nanoOtter")
-    except OSError:
-        return False
+    with atomic(out) as partial:
+        write_netcdf(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial)
+    print(marked(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC", model.record.synthetic))
 
 
 if __name__ == "__main__":

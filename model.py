@@ -12,9 +12,9 @@ import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,11 +22,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from data import STEP, Channel, Grid, Parser, UserError, atomic, hours, number
-from hardware import can_compile, pick_precision
+from support.errors import UserError
+from support.files import atomic
+from support.grids import Grid, harmonics
+from support.hardware import median_seconds, pick_precision, should_compile
+from support.periods import STEP, hours
+from support.record import Record
+from support.variables import Channel
 
 CHECKPOINT_FORMAT = 1
-RUNS = Path("runs")
 YEAR = 365.2422 * 24
 Shape = tuple[int, int]
 
@@ -54,9 +58,34 @@ class Design:
     noise: int = 0  # the length of an ensemble model's noise vector
 
 
+class Backbone(nn.Module):
+    """What the rest of nanoOtter asks of a network. A new one subclasses this, and joins BACKBONES."""
+
+    history: ClassVar[int]  # the frames that it sees
+    defaults: ClassVar[dict[str, Any]] = {}  # its own values of train.py's flags
+    demo: ClassVar[dict[str, Any]] = {}  # and those for the demo
+    ignores: ClassVar[tuple[str, ...]] = ()  # flags that mean nothing to it
+    equal_weights: ClassVar[bool] = False  # whether its loss weighs all channels alike
+    embed: nn.Conv2d  # the first and last layers, which fine-tuning matches to other variables
+    head: nn.ConvTranspose2d
+
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        self.design = design
+
+    @staticmethod
+    def stages(depths: tuple[int, ...]) -> tuple[int, ...]:
+        """The blocks in each of its stages, from --depths."""
+        return depths
+
+    def clear_path(self) -> None:
+        """Have a new network pass its embedding to its head unchanged, for distillation's regression start."""
+
+
 def table(values: np.ndarray) -> nn.Buffer:
     """A constant that moves with the model, is left out of checkpoints, and is real even on `meta`."""
-    return nn.Buffer(torch.from_numpy(values if values.dtype == bool else values.astype(np.float32)), persistent=False)
+    tensor = torch.from_numpy(values)
+    return nn.Buffer(tensor.float() if tensor.is_floating_point() else tensor, persistent=False)
 
 
 def on_tokens(convolution: nn.Module, x: Tensor) -> Tensor:
@@ -73,7 +102,9 @@ def natural_window(shapes: Sequence[Shape]) -> int:
     def padded(window: int) -> int:
         return sum(math.prod(n + -n % min(window, n) for n in shape) for shape in shapes)
 
-    return min(range(min(max(min(shapes[-1]), 4), 16), 3, -1), key=padded)
+    shortest_side = min(shapes[-1])
+    candidates = [window for window in range(16, 4, -1) if window <= shortest_side]
+    return min([*candidates, 4], key=padded)
 
 
 class Windows(nn.Module):
@@ -126,9 +157,10 @@ class Norm(nn.LayerNorm):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design.dim)
-        self.modulation = nn.Linear(design.noise, 2 * design.dim, bias=False) if design.noise else None
-        if self.modulation:  # not zero, where the members would agree and have no gradient to part them
-            nn.init.normal_(self.modulation.weight, std=3e-3)
+        self.modulation = None
+        if design.noise:
+            self.modulation = nn.Linear(design.noise, 2 * design.dim, bias=False)
+            nn.init.normal_(self.modulation.weight, std=3e-3)  # at zero, no gradient would part the members
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
         x = super().forward(x)
@@ -149,10 +181,11 @@ class Block(nn.Module):
         self.gains = table(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
 
     def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        gain = self.gains[int(self.training)]
         for layer in self.layers:
-            if not self.training or torch.rand((), device="cpu") >= self.drop_path:
-                inputs = x, self.gains[int(self.training)], noise
-                x = checkpoint(layer, *inputs, use_reentrant=False) if self.recompute else layer(*inputs)
+            if self.training and torch.rand((), device="cpu") < self.drop_path:
+                continue
+            x = checkpoint(layer, x, gain, noise, use_reentrant=False) if self.recompute else layer(x, gain, noise)
         return x
 
 
@@ -166,26 +199,12 @@ def fourier(x: Tensor, shortest: float, longest: float, count: int) -> Tensor:
     return torch.cat([phase.sin(), phase.cos()], -1).float()
 
 
-def legendre(degree: int, mu: np.ndarray) -> np.ndarray:
-    """Associated Legendre functions as [order m, degree n, point], with mean square 1 over -1..1."""
-    p = np.zeros((degree + 1, degree + 1, len(mu)))
-    for m in range(degree + 1):
-        p[m, m] = np.sqrt((1 + 0.5 / m) * (1 - mu**2)) * p[m - 1, m - 1] if m else 1
-        for n in range(m + 1, degree + 1):
-            here, below = (math.sqrt((k * k - m * m) / (4 * k * k - 1)) for k in (n, n - 1))
-            p[m, n] = (mu * p[m, n - 1] - below * p[m, n - 2]) / here
-    return p
-
-
 def position_features(kind: str, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     """(latitude, longitude, features): 256 Fourier features, or the 441 real harmonics to degree 20."""
-    if kind == "fourier":
-        north, east = (fourier(torch.from_numpy(x), 0.1, 720, 64).numpy() for x in (lat, lon))
-        return np.concatenate(np.broadcast_arrays(north[:, None], east[None]), -1)
-    p, angle = legendre(20, np.sin(np.deg2rad(lat))) / math.sqrt(4 * math.pi), np.deg2rad(lon)
-    waves = {m: math.sqrt(2) * (np.cos if m > 0 else np.sin)(abs(m) * angle) for m in range(-20, 21)}
-    waves[0] = np.ones_like(angle)
-    return np.stack([np.outer(p[abs(m), n], waves[m]) for n in range(21) for m in range(-n, n + 1)], -1)
+    if kind == "harmonics":
+        return harmonics(lat, lon)
+    north, east = (fourier(torch.from_numpy(x), 0.1, 720, 64).numpy() for x in (lat, lon))
+    return np.concatenate(np.broadcast_arrays(north[:, None], east[None]), -1)
 
 
 class Rope(nn.Module):
@@ -218,20 +237,17 @@ class Attention(nn.Module):
     def __init__(self, design: Design, windows: Windows) -> None:
         super().__init__()
         self.heads, self.windows = design.heads, windows
+        head_dim = design.dim // design.heads
         self.qkv = nn.Linear(design.dim, 3 * design.dim, bias=False)
-        self.norm = (
-            nn.RMSNorm(design.dim // design.heads, 1e-6, elementwise_affine=False) if design.qk_norm else nn.Identity()
-        )
-        self.rope = Rope(windows.places, design.dim // design.heads) if design.rope else nn.Identity()
+        self.norm = nn.RMSNorm(head_dim, 1e-6, elementwise_affine=False) if design.qk_norm else nn.Identity()
+        self.rope = Rope(windows.places, head_dim) if design.rope else nn.Identity()
         self.out = nn.Linear(design.dim, design.dim)
         self.dropout = Dropout(design.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k, v = (
-            t.transpose(1, 2) for t in (self.rope(self.norm(q)), self.rope(self.norm(k)), v)
-        )  # (B x windows, heads, N, head_dim)
-        y = attend(q, k, v, self.windows.mask(len(x)))
+        q, k = self.rope(self.norm(q)), self.rope(self.norm(k))  # (B x windows, N, heads, head_dim)
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.windows.mask(len(x)))
         return self.dropout(self.windows.join(self.out(y.transpose(1, 2).flatten(2))))
 
 
@@ -263,20 +279,28 @@ class OtterLayer(nn.Module):
         return x + gain * self.ffn(self.norm2(x, noise))
 
 
-class Otter(nn.Module):
+class Otter(Backbone):
     """A Swin U-Net of constant width. Five stages run at full, half, quarter, half and full size."""
 
     history = 4
 
+    @staticmethod
+    def stages(depths: tuple[int, ...]) -> tuple[int, ...]:
+        if len(depths) not in (3, 5) or not any(depths):
+            raise UserError("--depths takes 3 or 5 counts for otter, not all 0")
+        first, second, bottom = depths[:3]
+        return (first, second, bottom, second, first) if len(depths) == 3 else depths
+
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
-        super().__init__()
         dim, patch = design.dim, design.patch
         if dim % (design.heads * (4 if design.rope else 1)):
             raise UserError(f"--dim {dim} must be a multiple of --heads {design.heads}, and with RoPE of 4 x --heads")
         rows, cols = (patch + n % max(patch, 2) for n in grid.shape)  # the kernel takes up the grid's remainder
-        lat, lon = (np.convolve(x, np.ones(k) / k, "valid")[::patch] for x, k in ((grid.lat, rows), (grid.lon, cols)))
+        lat = np.convolve(grid.lat, np.ones(rows) / rows, "valid")[::patch]  # the patches' centres
+        lon = np.convolve(grid.lon, np.ones(cols) / cols, "valid")[::patch]
         shapes = [(math.ceil(len(lat) / k), math.ceil(len(lon) / k)) for k in (1, 2, 4)]
-        self.design = design = replace(design, window=design.window or natural_window(shapes))
+        design = replace(design, window=design.window or natural_window(shapes))
+        super().__init__(design)
 
         self.embed = nn.Conv2d(inputs, dim, (rows, cols), patch)
         self.places = table(position_features(design.position, lat, lon))
@@ -293,20 +317,33 @@ class Otter(nn.Module):
 
     def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
         x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.places)
-        blocks, skips = iter(self.blocks), []
-        for stage, depth in enumerate(self.design.depths):
-            if stage in (1, 2):
-                skips.append(x)
-                if x.size(1) % 2 or x.size(2) % 2:
-                    x = F.pad(x, (0, 0, 0, x.size(2) % 2, 0, x.size(1) % 2))
-                x = on_tokens(self.down[stage - 1], x)
-            elif stage in (3, 4):
-                skip = skips.pop()
-                x = on_tokens(self.up[stage - 3], x)[:, : skip.size(1), : skip.size(2)]
-                x = on_tokens(self.fuse[stage - 3], torch.cat([x, skip], -1))
-            for _ in range(depth):
-                x = next(blocks)(x, noise)
+        full = self.stage(0, x, noise)
+        half = self.stage(1, self.shrink(0, full), noise)
+        x = self.stage(2, self.shrink(1, half), noise)
+        x = self.stage(3, self.grow(0, x, half), noise)
+        x = self.stage(4, self.grow(1, x, full), noise)
         return self.head(x.permute(0, 3, 1, 2))
+
+    def stage(self, i: int, x: Tensor, noise: Tensor | None) -> Tensor:
+        first = sum(self.design.depths[:i])
+        for block in itertools.islice(self.blocks, first, first + self.design.depths[i]):
+            x = block(x, noise)
+        return x
+
+    def shrink(self, i: int, x: Tensor) -> Tensor:
+        if x.size(1) % 2 or x.size(2) % 2:
+            x = F.pad(x, (0, 0, 0, x.size(2) % 2, 0, x.size(1) % 2))
+        return on_tokens(self.down[i], x)
+
+    def grow(self, i: int, x: Tensor, skip: Tensor) -> Tensor:
+        x = on_tokens(self.up[i], x)[:, : skip.size(1), : skip.size(2)]
+        return on_tokens(self.fuse[i], torch.cat([x, skip], -1))
+
+    def clear_path(self) -> None:
+        for name, weight in self.named_parameters():
+            if name.startswith(("position.", "fuse.1.")) or ".out." in name:
+                weight.zero_()
+        self.get_parameter("fuse.1.weight")[:, self.design.dim :, 0, 0].fill_diagonal_(1)  # the skip alone
 
 
 # ---- FuXi
@@ -326,7 +363,7 @@ class CosineAttention(nn.Module):
         offsets, which = np.unique(pairs, axis=0, return_inverse=True)
         offsets = 8 * offsets / np.maximum(np.array(windows.size) - 1, 1)
         self.offsets = table(np.sign(offsets) * np.log2(1 + np.abs(offsets)) / math.log2(8))
-        self.which = nn.Buffer(torch.from_numpy(which.reshape(len(windows.places), -1)), persistent=False)
+        self.which = table(which.reshape(len(windows.places), -1))
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -364,18 +401,27 @@ class Residual(nn.Module):
         return x + self.branch(x)
 
 
-class FuXi(nn.Module):
+class FuXi(Backbone):
     """FuXi's U-Transformer: one stage of SwinV2 blocks between a down block and an up block."""
 
     history = 2
+    defaults: ClassVar = dict(
+        dim=1536, depths=(48,), heads=8, patch=4, ffn="gelu", mask_poles=True, dropout=0.0, drop_path=0.2,
+        optimizer="adamw", lr=2.5e-4, loss="l1", clock="none",
+    )  # fmt: skip
+    demo: ClassVar = dict(depths=(12,), patch=2, lr=5e-3)
+    ignores = "position", "rope", "qk_norm"
+    equal_weights = True
 
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
-        super().__init__()
+        if len(design.depths) != 1 or not design.depths[0]:
+            raise UserError("--depths takes 1 count for fuxi, not 0")
         dim, patch, (depth,) = design.dim, design.patch, design.depths
         if dim % design.heads:
             raise UserError(f"--dim {dim} must be a multiple of --heads {design.heads}")
         shape = math.ceil(grid.shape[0] // patch / 2), math.ceil(grid.shape[1] // patch / 2)
-        self.design = design = replace(design, window=design.window or natural_window([shape]))
+        design = replace(design, window=design.window or natural_window([shape]))
+        super().__init__(design)
 
         self.embed = nn.Conv2d(inputs, dim, patch, patch)  # the 2 x 4 x 4 cube, with its two frames as channels
         self.norm = nn.LayerNorm(dim)
@@ -396,6 +442,9 @@ class FuXi(nn.Module):
         return F.interpolate(self.head(x.permute(0, 3, 1, 2)).float(), maps.shape[2:], mode="bilinear")
 
 
+BACKBONES: dict[str, Any] = {"otter": Otter, "fuxi": FuXi}
+
+
 # ---- The forecaster
 
 
@@ -413,9 +462,8 @@ class Clock(nn.Module):
 
     def forward(self, time: Tensor) -> Tensor:
         if self.kind != "solar":
-            return fourier(time - int(hours("1979")), 3, 8760, self.size // 2)[..., None, None].expand(
-                -1, -1, *self.shape
-            )
+            waves = fourier(time - int(hours("1979")), 3, 8760, self.size // 2)
+            return waves[..., None, None].expand(-1, -1, *self.shape)
         day, year = (2 * math.pi * (time.double() / length % 1).float()[:, None, None] for length in (24, YEAR))
         local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
         daily = [self.lat.cos() * wave(k * local) for k in (1, 2) for wave in (torch.sin, torch.cos)]
@@ -424,17 +472,19 @@ class Clock(nn.Module):
 
 
 class Forecaster(nn.Module):
-    """Normalises, steps and rolls out. `info` says how it was trained; docs/training.md lists its keys."""
+    """Normalises, steps and rolls out."""
+
+    record: Record  # how it was trained
 
     def __init__(self, design: Design, grid: Grid, channels: Sequence[Channel], statics: Sequence[Channel]) -> None:
         super().__init__()
         if min(grid.shape) < 2 * design.patch:
             raise UserError(f"--patch {design.patch} is too large for a {grid} grid")
-        backbone: type[Otter | FuXi] = FuXi if design.arch == "fuxi" else Otter
+        backbone = BACKBONES[design.arch]
         self.grid, self.channels, self.statics, self.history = grid, list(channels), list(statics), backbone.history
         maps = len(channels) + len(statics)
         self.clock = Clock(design.clock, grid)
-        self.backbone = backbone(design, grid, backbone.history * maps + self.clock.size, len(channels))
+        self.backbone: Backbone = backbone(design, grid, backbone.history * maps + self.clock.size, len(channels))
         if design.scaled_head:  # a new model is persistence
             for weight in self.backbone.head.parameters():
                 nn.init.zeros_(weight)
@@ -444,7 +494,6 @@ class Forecaster(nn.Module):
         self.change = nn.Buffer(torch.ones(len(channels), 1, 1))  # the size of a 6-hour change
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
         self.precision = torch.float32  # of the backbone's products
-        self.info: dict[str, Any] = {}
 
     @property
     def scale(self) -> Tensor:
@@ -454,6 +503,14 @@ class Forecaster(nn.Module):
     @property
     def blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.std.device
+
+    def tokens(self) -> list[int]:
+        """The number of tokens in each layer."""
+        return [math.prod(module.shape) for module in self.modules() if isinstance(module, Windows)]
 
     def size(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
@@ -483,13 +540,13 @@ class Forecaster(nn.Module):
         generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(past)
         for step in range(steps):
             noise = None
-            if size := self.design.noise:
-                noise = torch.stack([torch.randn(size, generator=g) for g in generators]).to(
-                    past.device, non_blocking=True
-                )
+            if self.design.noise:
+                noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
+                noise = noise.to(past.device, non_blocking=True)
             inputs = time + STEP * step, noise, *frames
-            frames = [*frames[1:], checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)]
-            yield frames[-1]
+            frame = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
+            frames = [*frames[1:], frame]
+            yield frame
 
     def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
         """Like `rollout`, yielding (B, members, C, H, W). A member depends on the seed, its start and its number."""
@@ -497,6 +554,13 @@ class Forecaster(nn.Module):
         time = torch.tensor(starts.repeat(members), device=past.device)
         for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
             yield frame.unflatten(0, (-1, members))
+
+    @torch.no_grad()
+    def step_seconds(self) -> float:
+        """The time of one 6-hour step of one forecast."""
+        past = self.mean[: len(self.channels)].expand(1, self.history, -1, *self.grid.shape)
+        now = torch.zeros(1, dtype=torch.int64, device=self.device)
+        return median_seconds(lambda: next(self.eval().rollout(past, now, 1)), self.device)
 
     def place(self, device: torch.device, precision: str | None = None) -> "Forecaster":
         """Move to a device, and round the products' weights to the precision that they run in."""
@@ -507,12 +571,10 @@ class Forecaster(nn.Module):
         return self.to(device)
 
     def speed_up(self, asked: bool | None, passes: float, batch: int) -> bool:
-        """Compile if asked to or, by default, if this many passes on a GPU repay a minute of it. Says if it did."""
-        device = self.scale.device
-        sizes = [batch * math.prod(m.shape) * self.design.dim for m in self.modules() if isinstance(m, Windows)]
-        saving = sum(max(4e-11 * size, 2e-4) for size in sizes)  # seconds: of memory traffic, or else of launches
-        wanted = device.type == "cuda" and passes * saving > 60 if asked is None else asked
-        if compiled := wanted and can_compile(device):
+        """Compile if asked to or, by default, if this many forward passes repay it. Returns whether it did."""
+        sizes = [batch * tokens * self.design.dim for tokens in self.tokens()]
+        compiled = should_compile(asked, self.device, sizes, passes)
+        if compiled:
             self.compile_layers()
         return compiled
 
@@ -527,11 +589,6 @@ class Forecaster(nn.Module):
 def seed_from(*key: int) -> int:
     """A seed for torch that depends on these numbers alone."""
     return int(np.random.SeedSequence(key).generate_state(1)[0])
-
-
-def member_flags(parser: Parser) -> None:
-    parser.add_argument("--members", type=number(int, 1), metavar="M", help="members of an ensemble model (8)")
-    parser.add_argument("--seed", type=number(int, 0), default=0, help="seeds the members' noise (%(default)s)")
 
 
 def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
@@ -553,7 +610,7 @@ def save(model: Forecaster, path: Path, **extra: Any) -> None:
         statics=[channel._asdict() for channel in model.statics],
         latitude=model.grid.lat.tolist(),
         longitude=model.grid.lon.tolist(),
-        info=model.info,
+        info=model.record.to_plain(),
         weights=model.state_dict(),
     )
     with atomic(path) as partial:
@@ -575,7 +632,14 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint") from error
     if version != CHECKPOINT_FORMAT:
         raise UserError(f"{file} has checkpoint format {version}; update nanoOtter to read it")
+    known = {field.name for field in fields(Design) + fields(Record)} | set(BACKBONES)
+    if unknown := {*contents["design"], *contents["info"], contents["design"]["arch"]} - known:
+        raise UserError(f"{file} has {', '.join(sorted(unknown))}, from a newer release or a fork; update nanoOtter")
     return contents
+
+
+def read_record(path: str | Path) -> Record:
+    return Record.from_plain(read_checkpoint(path)["info"])
 
 
 def load(path: str | Path) -> Forecaster:
@@ -586,47 +650,5 @@ def load(path: str | Path) -> Forecaster:
     with torch.device("meta"):  # skips drawing weights that are about to be replaced
         model = Forecaster(Design(**saved["design"]), grid, channels, statics)
     model.load_state_dict(saved["weights"], assign=True)
-    model.info = saved["info"]
+    model.record = Record.from_plain(saved["info"])
     return model.eval()
-
-
-def newest_run(students: bool = True) -> str:
-    for file in sorted(RUNS.glob("*/model.pt"), key=lambda file: file.stat().st_mtime, reverse=True):
-        info = read_checkpoint(file)["info"]
-        if info["step"] == info["steps"] and (students or not info["student"]):
-            print(f"using the newest finished run, {file.parent}")
-            return str(file.parent)
-    raise UserError(f"there is no finished run in {RUNS}/; run train.py first, or name a checkpoint")
-
-
-def adapt(parent: Forecaster, model: Forecaster) -> None:
-    """Give `model` its parent's weights and normalisation, matching the two models' channels by name.
-
-    A channel that the parent lacks keeps its own statistics and starts with zero weights: it changes
-    no other forecast, and its own is persistence.
-    """
-    old, new = parent.channels + parent.statics, model.channels + model.statics
-    if clash := [str(a) for a in new for b in old if a[:2] == b[:2] and a.units != b.units]:
-        raise UserError(f"{', '.join(clash)} has other units in the store than in the checkpoint")
-    shared = [(i, old.index(channel)) for i, channel in enumerate(new) if channel in old]
-    outputs = [(i, j) for i, j in shared if i < len(model.channels) and j < len(parent.channels)]
-    if not outputs:
-        raise UserError("the store has none of the checkpoint's variables; train from scratch instead")
-    frames = model.history
-    inputs = [(t * len(new) + i, t * len(old) + j) for t in range(frames) for i, j in shared]
-    inputs += [(frames * len(new) + k, frames * len(old) + k) for k in range(model.clock.size)]
-    by_channel = {"backbone.embed.weight": (1, inputs), "backbone.head.weight": (1, outputs)}
-    by_channel |= {"backbone.head.bias": (0, outputs), "change": (0, outputs), "mean": (0, shared), "std": (0, shared)}
-
-    source, target = parent.state_dict(), model.state_dict()
-    if source["backbone.embed.weight"].shape[2:] != target["backbone.embed.weight"].shape[2:]:
-        raise UserError(f"weights for a {parent.grid} grid do not fit {model.grid}; use data.py --grid {parent.grid}")
-    for name, tensor in target.items():
-        if name in by_channel:
-            axis, pairs = by_channel[name]
-            to, of = torch.tensor(pairs).T
-            if name.startswith("backbone"):
-                tensor.zero_()
-            tensor.index_copy_(axis, to, source[name].index_select(axis, of))
-        elif name != "static" and name in source:  # a deterministic parent has no noise weights
-            tensor.copy_(source[name])

@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from data import SYNTHETIC, Channel, Parser, UserError, command, lead_hours, needs_extra
-from evaluate import BASELINES, REGIONS, label, shown
-from model import read_checkpoint
+from model import read_record
+from support.cli import Parser, command, lead_hours
+from support.errors import UserError, needs_extra
+from support.grids import REGIONS, Box
+from support.variables import BASELINES, SYNTHETIC, Channel, label, marked, shown
 
-Box = Sequence[float]  # south, north, west, east
 Picture = tuple[str, Any]  # a file name and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
 
@@ -99,8 +100,8 @@ def training_pictures(run: Path) -> Iterator[Picture]:
         rows = list(csv.DictReader(file, restval=""))
     if not rows or "val_loss" not in rows[0]:
         raise UserError(f"{run / 'log.csv'} has no training steps to draw")
-    synthetic = (run / "model.pt").exists() and read_checkpoint(run)["info"]["synthetic"]
-    figure, (losses, rates) = panels(["loss", "learning rate"], run.resolve().name + f" ({SYNTHETIC})" * synthetic)
+    synthetic = (run / "model.pt").exists() and read_record(run).synthetic
+    figure, (losses, rates) = panels(["loss", "learning rate"], marked(run.resolve().name, synthetic))
 
     def curve(column: str) -> np.ndarray:
         return np.array([(row["step"], row[column]) for row in rows if row[column]], float).reshape(-1, 2).T
@@ -131,7 +132,7 @@ class ScorePictures:
         self.at_lead = scores.sel(lead_hours=self.lead)
         first, last = scores.start.values[[0, -1]].astype("datetime64[h]")
         starts = f"{scores.starts} starts, {first} to {last}" if first < last else f"start {first}"
-        self.data = f"\n{scores.store}, {scores.grid}, {starts}" + f"\n{SYNTHETIC}" * scores.synthetic
+        self.data = f"\n{scores.store}, {scores.grid}, {starts}" + (f"\n{SYNTHETIC}" if scores.synthetic else "")
 
     def lines(self, axes: Any, values: xr.DataArray, names: Sequence[str], **style: Any) -> None:
         for name in names:
@@ -268,7 +269,7 @@ def forecast_pictures(forecast: xr.Dataset, box: Box) -> Iterator[Picture]:
     hours, coast = forecast.prediction_timedelta.values // np.timedelta64(1, "h"), forecast.get("land_sea_mask")
     heading = f"Mean of {forecast.sizes['number']} members" if "number" in forecast.dims else "Forecast"
     heading += f" from {forecast.time.values.astype('datetime64[h]')} UTC"
-    note = f"\n{SYNTHETIC}" * forecast.attrs.get("synthetic", 0)
+    note = f"\n{SYNTHETIC}" if forecast.attrs.get("synthetic") else ""
 
     steps = np.unique(np.linspace(0, len(hours) - 1, 3).astype(int))
     titles = [f"{label(channel)}, +{hours[step]} h" for channel in channels for step in steps]

@@ -1,186 +1,72 @@
 """The tests. Each holds a part to something independent of it: a plain loop, torch, xarray or arithmetic.
 
-Those that need real ERA5 look for it in $OTTER_TEST_DATA, and skip without it.
+Those of users' files stand beside formats/, and the helpers in support/testing.py. Those that need real ERA5
+look for it in $OTTER_TEST_DATA, and skip without it.
 """
 
+import ast
 import csv
-import http.server
+import graphlib
 import itertools
 import math
 import os
-import resource
+import re
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-import tracemalloc
-import zipfile
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import xarray as xr
+from torch.utils.flop_counter import FlopCounterMode
 
 import bench
 import data
 import distill
 import evaluate
 import forecast
-import hardware
-import ingest
 import model
 import plot
-import toy
 import train
-from data import Channel, Grid, Period, Store, UserError
-from flags import FUXI, PAPER, TUNED, Args, design_of
+from data import Store
+from formats.scores import comparison, read_reference
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
-
-HERE = Path(__file__).parent
-GRID = Grid.regular(32, 17)
-TINY = "--dim 16 --heads 2 --depths 1 1 1 --batch-size 2 --accum 1 --lr 3e-3 --val-every 1000"
-CPU = "--device cpu"
-Z, T2M, MSL = "geopotential", "2m_temperature", "mean_sea_level_pressure"
-
-
-def run(script, *words):
-    """Call a script's main function. Strings are split into words; paths stay whole."""
-    script.main([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
-
-
-def spawn(script, *words, prelude="", env=None):
-    """Start a script in a process of its own, after running the code in `prelude` there."""
-    words = [part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])]
-    code = f"import runpy, sys; sys.path.append({str(HERE)!r})\n{prelude}\n"
-    code += f"runpy.run_path({str(HERE / script)!r}, run_name='__main__')"
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    command = [sys.executable, "-c", code, *words]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
-
-
-def weights(path):
-    return model.read_checkpoint(path)["weights"]
-
-
-def same_weights(a, b):
-    return all(torch.equal(x, y) for x, y in zip(weights(a).values(), weights(b).values(), strict=True))
-
-
-def log(folder):
-    with Path(folder, "log.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def weather(frames=8, start="2001-01-01", every=6, grid=GRID, seed=0):
-    """A clean dataset of drifting waves, with no symmetry in any axis."""
-    times = np.datetime64(start, "h") + every * np.arange(frames)
-    t, lat, lon = np.ix_(data.hours(times) / 24.0, np.deg2rad(grid.lat), np.deg2rad(grid.lon))
-
-    def field(k):
-        return np.sin(lon - t + k + seed) * np.cos(lat) + 0.4 * np.sin(2 * lon + 0.3 * t + 3 * lat + k) + 0.3 * lat
-
-    surface, upper = ("time", "latitude", "longitude"), ("time", "level", "latitude", "longitude")
-    fixed = np.cos(lon[0] + 1) * np.cos(lat[0] - 0.3)
-    variables = {
-        Z: (upper, np.stack([54000 + 3000 * field(0), 14000 + 900 * field(1)], 1), dict(units="m2 s-2")),
-        T2M: (surface, 280 + 15 * field(2), dict(units="K")),
-        MSL: (surface, 101000 + 1200 * field(3), dict(units="Pa")),
-        "land_sea_mask": (surface[1:], fixed.clip(0, 1), dict(units="1")),
-        "geopotential_at_surface": (surface[1:], 2e4 * fixed.clip(0) ** 2, dict(units="m2 s-2")),
-    }
-    coords = dict(time=times.astype("datetime64[ns]"), level=[500, 850], latitude=grid.lat, longitude=grid.lon)
-    return xr.Dataset(variables, coords).astype(np.float32)
-
-
-def write_files(datasets, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    for i, dataset in enumerate([datasets] if isinstance(datasets, xr.Dataset) else datasets):
-        dataset.to_netcdf(folder / f"{i}.nc")
-    return folder
-
-
-def convert(datasets, *flags, name="store"):
-    run(data, write_files(datasets, Path(f"{name}-files")), "--out", Path(name), *flags)
-    return Store(name)
-
-
-def everything(store):
-    return store.read(np.arange(len(store.times))).numpy()
-
-
-def as_frames(dataset):
-    return np.concatenate([dataset[Z].values, dataset[T2M].values[:, None], dataset[MSL].values[:, None]], 1)
-
-
-def assert_holds(store, dataset, tolerance=1e-4):
-    """The store is the clean dataset, to within a share of each field's range."""
-    assert [channel[:2] for channel in store.channels] == [(Z, 500), (Z, 850), (T2M, None), (MSL, None)]
-    assert [channel.name for channel in store.statics] == ["land_sea_mask", "geopotential_at_surface"]
-    assert np.array_equal(store.times, data.hours(dataset.time.values))
-    assert np.allclose(store.grid.lat, dataset.latitude, atol=1e-4)
-    assert np.allclose(store.grid.lon, dataset.longitude, atol=1e-4)
-    static = np.stack([dataset[channel.name].values for channel in store.statics])
-    for got, expected in (everything(store), as_frames(dataset)), (store.static, static):
-        assert (np.abs(got - expected).max((-2, -1)) < tolerance * np.ptp(expected, (-2, -1))).all()
-
-
-def store_bytes(path):
-    return {file.name: file.read_bytes() for file in Path(path).iterdir()}
-
-
-@pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.set_num_threads(1)  # as in the spawned runs, which some tests must equal bit for bit
-    torch.manual_seed(0)
-
-
-@pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("waves")
-    run(data, write_files(weather(120), folder / "files"), "--out", folder / "store")
-    return Store(folder / "store")
-
-
-@pytest.fixture(scope="session")
-def trained(store):
-    run(
-        train,
-        TINY,
-        CPU,
-        "--steps 40 --depths 1 4 1 --recipe tuned --data",
-        store.path,
-        "--out",
-        store.path.parent / "otter",
-    )
-    return store.path.parent / "otter"
-
-
-@pytest.fixture(scope="session")
-def trained_fuxi(store):
-    run(train, TINY, CPU, "--steps 8 --arch fuxi --depths 8 --data", store.path, "--out", store.path.parent / "fuxi")
-    return store.path.parent / "fuxi"
-
-
-@pytest.fixture(scope="session")
-def ensemble(trained):
-    run(train, CPU, "--ensemble 2 --steps 4 --init-from", trained, "--out", trained.parent / "ensemble")
-    return trained.parent / "ensemble"
-
-
-@pytest.fixture
-def real():
-    if not os.environ.get("OTTER_TEST_DATA"):
-        pytest.skip("needs real ERA5: OTTER_TEST_DATA is not set")
-    return HERE / os.environ["OTTER_TEST_DATA"]
+from support import cli, files, hardware, tables, toy
+from support.climatology import Climatology
+from support.errors import UserError
+from support.grids import REGIONS, Grid, harmonics
+from support.periods import Period, Periods, dates, hours, split
+from support.stats import fair_crps
+from support.testing import (
+    CPU,
+    GRID,
+    HERE,
+    MSL,
+    T2M,
+    TINY,
+    Z,
+    as_frames,
+    convert,
+    log,
+    new_cds,
+    run,
+    same_weights,
+    spawn,
+    store_bytes,
+    weather,
+    weights,
+    write_files,
+)
+from support.variables import Channel
 
 
 def small(grid=GRID, channels=2, **changes):
@@ -215,14 +101,14 @@ def full_size(design, grid, channels, statics):
 def test_size_and_cost_equal_the_released_networks(dim, depths, count, teraflops):
     net = full_size(Design(dim=dim, depths=depths), Grid.regular(240, 121), 82, 5).eval()
     assert net.size() == count
-    with torch.no_grad(), bench.FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
         step_once(net, torch.zeros(1, 4, 82, 121, 240, device="meta"))
     assert counter.get_total_flops() / 1e12 == pytest.approx(teraflops, rel=0.02)
 
 
 @pytest.mark.parametrize(("blocks", "count"), [(48, 1490e6), (6, 300e6)])
 def test_fuxi_at_full_size(blocks, count):
-    flags = {key: value for key, value in FUXI.items() if hasattr(Design, key)} | dict(depths=(blocks,))
+    flags = {key: value for key, value in model.FuXi.defaults.items() if hasattr(Design, key)} | dict(depths=(blocks,))
     net = full_size(Design(arch="fuxi", **flags), Grid.regular(1440, 721), 70, 0)
     assert net.size() == pytest.approx(count, rel=0.01)
     assert step_once(net, torch.zeros(1, 2, 70, 721, 1440, device="meta")).shape == (1, 70, 721, 1440)
@@ -316,14 +202,14 @@ def test_rope_depends_on_offsets_only(compiling, monkeypatch):
 
 def test_harmonics_are_orthonormal():
     mu, quadrature = np.polynomial.legendre.leggauss(32)
-    y = model.position_features("harmonics", np.rad2deg(np.arcsin(mu)), np.arange(64) * 360 / 64)
+    y = harmonics(np.rad2deg(np.arcsin(mu)), np.arange(64) * 360 / 64)
     weighted = (y * quadrature[:, None, None] * 2 * np.pi / 64).reshape(-1, 441)
     assert np.allclose(weighted.T @ y.reshape(-1, 441), np.eye(441), atol=1e-10)
 
 
 def test_time_features_keep_their_phase_after_forty_years():
     elapsed = 400_007
-    maps = model.Clock("fourier", GRID)(torch.tensor([int(data.hours("1979")) + elapsed]))
+    maps = model.Clock("fourier", GRID)(torch.tensor([int(hours("1979")) + elapsed]))
     phases = [2 * math.pi * elapsed / (3 * 2920 ** (i / 15)) for i in range(16)]
     assert np.allclose(maps[0, :, 3, 5], [*map(math.sin, phases), *map(math.cos, phases)], atol=1e-6)
 
@@ -333,7 +219,7 @@ def test_time_features_keep_their_phase_after_forty_years():
 )
 def test_solar_clock_puts_the_sun_where_the_almanac_does(when, lat, lon):
     grid = Grid.regular(360, 181)
-    now, tomorrow = model.Clock("solar", grid)(int(data.hours(when)) + torch.tensor([0, 24]))
+    now, tomorrow = model.Clock("solar", grid)(int(hours(when)) + torch.tensor([0, 24]))
     row, column = np.unravel_index(now[-1].argmax().item(), grid.shape)
     assert abs(grid.lat[row] - lat) <= 1 and grid.lon[column] == lon
     assert torch.equal(now[:4], tomorrow[:4])
@@ -398,9 +284,15 @@ def test_checkpoint_describes_itself(trained, store):
     assert np.array_equal(saved["weights"]["static"], store.static)
     torch.save(saved | dict(format=2), "newer.pt")
     Path("cut.pt").write_bytes((trained / "model.pt").read_bytes()[:5000])
+    torch.save(saved | dict(design=saved["design"] | dict(experts=8)), "new-design.pt")
+    torch.save(saved | dict(design=saved["design"] | dict(arch="graph")), "new-backbone.pt")
+    torch.save(saved | dict(info=saved["info"] | dict(mood=1)), "new-record.pt")
     torch.save(torch.zeros(3), "other.pt")
     for name, cause in (
         ("newer.pt", "format 2"),
+        ("new-design.pt", "experts.*update nanoOtter"),
+        ("new-backbone.pt", "graph.*update nanoOtter"),
+        ("new-record.pt", "mood.*update nanoOtter"),
         ("cut.pt", "damaged"),
         ("other.pt", "damaged"),
         ("none", "no checkpoint"),
@@ -502,15 +394,15 @@ def test_loss_equals_a_calculation_by_hand():
 def test_fair_crps_equals_the_closed_form_for_a_gaussian(members):
     sigma, z = 2.0, 0.7
     exact = sigma * (z * math.erf(z / 2**0.5) + 2 * math.exp(-z * z / 2) / (2 * math.pi) ** 0.5 - math.pi**-0.5)
-    assert train.fair_crps(sigma * (torch.randn(400_000, members) - z)).mean().item() == pytest.approx(exact, rel=0.01)
+    assert fair_crps(sigma * (torch.randn(400_000, members) - z)).mean().item() == pytest.approx(exact, rel=0.01)
 
 
 def test_schedule_and_curriculum():
-    args = Args(lr=2e-4, final_lr=0.01, warmup=None, cooldown=0.0, rollout=(4, 12))
+    args = train.Settings(rollout=(4, 12))
     rates = [train.learning_rate(args, step, 75_500) for step in (0, 499, 38_000, 75_499)]
     assert rates == pytest.approx([4e-7, 2e-4, 1.01e-4, 2e-6], rel=1e-4)
     assert train.learning_rate(args, 4, 100) == pytest.approx(1e-4)  # the warm-up is a tenth of a short run
-    args.cooldown = 0.4
+    args = replace(args, cooldown=0.4)
     assert [train.learning_rate(args, step, 5500) for step in (3500, 4500)] == pytest.approx([2e-4, 1.01e-4])
     assert [train.horizon(args, step, 18) for step in range(18)] == [n for n in range(4, 13) for _ in range(2)]
 
@@ -530,49 +422,47 @@ def test_accumulation_equals_one_large_batch(store):
         )
 
 
-@pytest.fixture(scope="session")
-def base_run(store):
-    run(train, TINY, CPU, "--steps 3 --data", store.path, "--out", store.path.parent / "base")
-    return store.path.parent / "base"
-
-
-def first_layer(net):
-    return net.blocks[0].layers[1]
-
-
 ABLATIONS = {
-    "--dim 32": lambda net, _: net.backbone.embed.out_channels == 32,
-    "--depths 1 2 3": lambda net, _: len(net.blocks) == 9,
-    "--window 3": lambda net, _: first_layer(net).attention.windows.size == (3, 3),
-    "--patch 1": lambda net, _: first_layer(net).attention.windows.shape == (16, 32),
-    "--ffn gelu": lambda net, _: first_layer(net).ffn.up.weight.shape == (64, 16),
-    "--mask-poles": lambda net, _: not first_layer(net).attention.windows.allowed.all(),
-    "--position harmonics": lambda net, _: net.backbone.position.in_features == 441,
-    "--no-rope": lambda net, _: not any(isinstance(module, model.Rope) for module in net.modules()),
-    "--dropout 0.2": lambda net, _: {m.p for m in net.modules() if isinstance(m, torch.nn.Dropout)} == {0.2},
-    "--drop-path 0.2": lambda net, _: {block.drop_path for block in net.blocks} == {0.2},
-    "--weight-decay 0.15": lambda _, groups: {group["weight_decay"] for group in groups} == {0.15},
-    "--optimizer adamw": lambda _, groups: [group.get("betas") for group in groups] == [(0.9, 0.95)],
-    "--clock solar": lambda net, _: net.backbone.embed.in_channels == 4 * 6 + 7,
-    "--scaled-head": lambda net, _: net.backbone.head.weight.abs().max() < 0.01,
-    "--tendencies": lambda net, _: net.design.tendencies,
-    "--qk-norm": lambda net, _: isinstance(first_layer(net).attention.norm, torch.nn.RMSNorm),
-    "--optimizer muon-all": lambda _, groups: len(groups[1]["params"]) == 10 * 3 + 1 + 7,  # the 7 convolutions
+    "--dim 32": dict(dim=32),
+    "--depths 1 2 3": dict(depths=(1, 2, 3, 2, 1)),
+    "--window 3": dict(window=3),
+    "--patch 1": dict(patch=1),
+    "--ffn gelu": dict(ffn="gelu"),
+    "--mask-poles": dict(mask_poles=True),
+    "--position harmonics": dict(position="harmonics"),
+    "--no-rope": dict(rope=False),
+    "--dropout 0.2": dict(dropout=0.2),
+    "--drop-path 0.2": dict(drop_path=0.2),
+    "--clock solar": dict(clock="solar"),
+    "--scaled-head": dict(scaled_head=True),
+    "--tendencies": dict(tendencies=True),
+    "--qk-norm": dict(qk_norm=True),
+    "--weight-decay 0.15": {},
+    "--optimizer adamw": {},
+    "--optimizer muon-all": {},
 }
 
 
 @pytest.mark.parametrize("flag", ABLATIONS)
-def test_ablation_flag_trains_and_changes_what_it_says(flag, store, base_run):
+def test_ablation_flag_changes_the_result_and_only_its_part_of_the_design(flag, store, base_run):
     run(train, TINY, CPU, flag, "--steps 3 --out run --data", store.path)
-
-    def has_change(folder):
-        saved = model.read_checkpoint(Path(folder, "resume.pt"))["optimisers"]
-        return ABLATIONS[flag](model.load(folder), [group for state in saved for group in state["param_groups"]])
-
-    assert has_change("run")
-    assert flag == "--mask-poles" or not has_change(base_run)
+    assert model.load("run").design == replace(model.load(base_run).design, **ABLATIONS[flag])
     loss, base_loss = (float(log(folder)[-1]["val_loss"]) for folder in ("run", base_run))
     assert math.isfinite(loss) and loss != base_loss
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "muon-all"])
+def test_each_optimiser_takes_the_weights_that_it_says(optimizer, store):
+    for rate in 0, 1e-3:
+        flags = f"--optimizer {optimizer} --steps 1 --lr {rate} --weight-decay 0 --drop-path 0 --out {rate}"
+        run(train, TINY, CPU, flags, "--data", store.path)
+    by_adamw = {  # its first step moves each weight by the rate
+        name: (weight - weights("0")[name]).abs().median() == pytest.approx(1e-3, rel=0.02)
+        for name, weight in weights("0.001").items()
+    }
+    assert by_adamw["backbone.head.weight"] and by_adamw["backbone.blocks.0.layers.0.norm1.weight"]
+    assert by_adamw["backbone.embed.weight"] == (optimizer != "muon-all")
+    assert by_adamw["backbone.blocks.0.layers.0.ffn.up.weight"] == (optimizer == "adamw")
 
 
 def test_training_learns(trained):
@@ -580,12 +470,14 @@ def test_training_learns(trained):
     assert float(last["val_loss"]) < 0.5 * float(last["val_persistence"])
 
 
-@pytest.mark.parametrize("flags", [{}, dict(arch="fuxi", depths=(2,)), TUNED | dict(noise=4, ensemble=2, loss="crps")])
+@pytest.mark.parametrize(
+    "flags", [{}, dict(arch="fuxi", depths=(2,)), train.TUNED | dict(noise=4, ensemble=2, loss="crps")]
+)
 def test_a_step_runs_on_the_meta_device(flags, store, monkeypatch):
-    monkeypatch.setattr(train, "pick_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("meta"))
     settings = dict(dim=16, heads=2, depths=(1, 0, 1, 0, 1), mask_poles=True, accum=1, drop_path=0) | flags
-    args = Args(**PAPER | settings, device=None, precision=None, compile=None, low_memory=True)
-    net = Forecaster(design_of(args), GRID, store.channels, store.statics)
+    args = train.Settings(**settings, low_memory=True)
+    net = Forecaster(args.design(), GRID, store.channels, store.statics)
     trainer = train.Trainer(net, args)
     loss, _ = trainer.gradient(store.batches([np.arange(12).reshape(2, 6)], torch.device("meta")), 0)
     assert loss.is_meta and all(weight.grad.is_meta for weight in net.parameters())
@@ -637,8 +529,9 @@ def store_of_times(times, values=None):
     ],
 )
 def test_default_periods(years, train_flag, val_flag, expected):
-    store = store_of_times(data.hours(np.arange(years[:4], str(int(years[5:]) + 1), dtype="datetime64[Y]")))
-    assert list(data.split(store, train_flag, val_flag).values()) == [text and store.period(text) for text in expected]
+    store = store_of_times(hours(np.arange(years[:4], str(int(years[5:]) + 1), dtype="datetime64[Y]")))
+    given = [text and store.period(text) for text in (train_flag, val_flag)]
+    assert list(split(store.times, *given)) == [text and store.period(text) for text in expected]
 
 
 def test_periods_include_both_ends_whole():
@@ -688,12 +581,12 @@ def test_the_demo_is_marked_synthetic_throughout(monkeypatch, capsys):
     assert "demo" in capsys.readouterr().out.splitlines()[0]
     run(distill, "--student-blocks 6 --steps 1 --out runs/student")
     run(distill, "--student-blocks 2 --steps 1 --out runs/second")  # from the teacher again, not from the student
-    assert "student" not in model.load("runs/second").info["settings"]["teacher"].rpartition("/")[2]
+    assert "student" not in model.load("runs/second").record.settings["teacher"].rpartition("/")[2]
     capsys.readouterr()
     run(evaluate)
     assert "SYNTHETIC" in capsys.readouterr().out
     run(forecast, "runs/second datasets/toy --lead-hours 6 --out f.nc")
-    assert Store("datasets/toy").synthetic and model.load("runs/second").info["synthetic"]
+    assert Store("datasets/toy").synthetic and model.load("runs/second").record.synthetic
     assert xr.load_dataset("runs/second/scores/scores.nc").synthetic == xr.load_dataset("f.nc").synthetic == 1
     assert all("synthetic" in line for line in Path("runs/second/scores/scores.csv").read_text().splitlines()[1:])
 
@@ -760,12 +653,12 @@ def test_recomputed_rollout_has_the_gradient_of_a_plain_one(low_memory):
 
 def test_rollout_fine_tuning_has_the_papers_defaults():
     years = np.arange("2005", "2022", dtype="datetime64[Y]")
-    times = np.concatenate([data.hours(year + 1) - 6 * np.arange(17, 0, -1) for year in years])
-    convert(xr.concat([weather(17, data.dates(t))[[MSL]] for t in times[::17]], "time"))
+    times = np.concatenate([hours(year + 1) - 6 * np.arange(17, 0, -1) for year in years])
+    convert(xr.concat([weather(17, dates(t))[[MSL]] for t in times[::17]], "time"))
     run(train, "--data store --dim 16 --heads 2 --depths 0 0 1 --steps 1 --out parent", CPU)
     run(train, "--init-from parent --rollout 4:12 --out child", CPU)
-    info = model.load("child").info
-    assert [period[:4] + period[14:18] for period in info["periods"].values()] == ["20072019", "20212021", "20202020"]
+    periods = torch.load("child/model.pt")["info"]["periods"]
+    assert [period[:4] + period[14:18] for period in periods.values()] == ["20072019", "20212021", "20202020"]
     rows = log("child")
     assert len(rows) == int(rows[-1]["samples"]) == 13 * 2  # one epoch at batch 1
     assert float(rows[0]["lr"]) == pytest.approx(2e-6) and float(rows[-1]["lr"]) < 2e-8
@@ -807,7 +700,7 @@ def test_an_ensemble_starts_at_its_parent_and_combines_with_rollouts(trained, st
     members, single = step_once(child, past), step_once(parent, past)
     assert not torch.equal(members[0], members[1])
     assert ((members - single) / parent.change).square().mean().sqrt() < 0.05
-    assert child.info["settings"]["loss"] == "crps"
+    assert child.record.settings["loss"] == "crps"
 
 
 # ---- Long runs
@@ -834,21 +727,16 @@ def test_a_killed_run_resumes_to_the_same_bits(kind, store, base_run, capsys):
     process.kill()
     process.communicate()
     run(script, *flags, "--out whole")
-    assert model.load("broken/resume.pt").info["step"] < len(log("whole"))
+    assert model.load("broken/resume.pt").record.step < len(log("whole"))
     run(script, *flags, "--out broken --resume")
     assert "resuming from step" in capsys.readouterr().out and same_weights("whole", "broken")
     assert [row["loss"] for row in log("whole")] == [row["loss"] for row in log("broken")]
 
 
 def at_step(monkeypatch, steps, action):
-    """Have `action(loss)` replace the loss in these steps."""
-    forward = train.Trainer.forward
-
-    def faulty(self, frames, times, step):
-        loss = forward(self, frames, times, step)
-        return action(loss) if step in steps else loss
-
-    monkeypatch.setattr(train.Trainer, "forward", faulty)
+    """Have `action(loss)` replace the loss in these steps of the next run, which must not accumulate."""
+    backward, count = torch.Tensor.backward, itertools.count()
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: backward(action(loss) if next(count) in steps else loss))
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
@@ -866,11 +754,11 @@ def test_a_run_is_saved_by_the_clock(store, monkeypatch):
     at_step(monkeypatch, [2], lambda loss: 1 // 0)
     with pytest.raises(ZeroDivisionError):
         run(train, TINY, "--steps 3 --out run --data", store.path)
-    assert model.load("run").info["step"] == 2
+    assert model.load("run").record.step == 2
 
 
 def test_a_non_finite_step_is_skipped_and_many_stop_the_run(store, monkeypatch):
-    at_step(monkeypatch, [1, *range(4, 99)], lambda loss: loss * math.nan)
+    at_step(monkeypatch, [1, 5, *range(8, 99)], lambda loss: loss * math.nan)
     run(train, TINY, "--steps 4 --out few --data", store.path)
     assert [row["skipped"] for row in log("few")] == ["0", "1", "1", "1"]
     with pytest.raises(UserError, match="10 steps in a row"):
@@ -879,14 +767,6 @@ def test_a_non_finite_step_is_skipped_and_many_stop_the_run(store, monkeypatch):
         saved = model.read_checkpoint(f"{folder}/resume.pt")
         moments = [x for state in saved["optimisers"] for entry in state["state"].values() for x in entry.values()]
         assert all(x.isfinite().all() for x in [*saved["weights"].values(), *moments])
-
-
-@pytest.fixture
-def disk_limit():
-    """A function that makes writes fail beyond a file size, as they do on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or before[0], before[1]))
-    resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(store, base_run, monkeypatch, disk_limit):
@@ -911,7 +791,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(store, base_run):
     for flags, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             run(train, "--out run", flags)
-    with data.locked(Path("run")), pytest.raises(UserError, match="another process"):
+    with files.locked(Path("run")), pytest.raises(UserError, match="another process"):
         run(train, "--out run --resume")
     assert store_bytes("run") == store_bytes(base_run)
     run(train, TINY, CPU, "--steps 3 --resume --out new --data", store.path)  # a requeued job's first start
@@ -920,7 +800,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(store, base_run):
 
 def test_running_out_of_memory_names_the_flags():
     with pytest.raises(SystemExit, match=r"out of memory.*--batch-size.*--low-memory"):
-        data.command(lambda: torch.empty(2**60, dtype=torch.uint8))
+        cli.command(lambda: torch.empty(2**60, dtype=torch.uint8))
 
 
 def two_processes(script, *flags, prelude="", exit_code=0):
@@ -956,6 +836,16 @@ def test_on_sigterm_every_process_waits_for_the_save_and_names_one_folder(store)
         assert "on leaving: ['runs/clock-0/model.pt', 'runs/clock-0/resume.pt']" in output
         assert "--resume --out runs/clock-0" in output
     assert os.listdir("runs") == ["clock-0"]
+
+
+def test_a_save_by_one_process_clock_is_made_by_both(store):
+    hurried = """
+import itertools, os, time
+if os.environ["RANK"] == "1":
+    time.monotonic = itertools.count(0.0, 1000.0).__next__
+"""
+    two_processes("train.py", TINY, "--steps 4 --out run --data", store.path, prelude=hurried)
+    assert model.load("run").record.step == 4
 
 
 PRINT_PEAK_MEMORY = """
@@ -995,13 +885,17 @@ def test_two_processes_match_one(store):
 
 @pytest.mark.parametrize("script", ["train.py", "distill.py"])
 def test_two_processes_train_with_dropped_layers(script, base_run):
-    flags = "--rollout 1:2 --init-from" if script == "train.py" else "--student-blocks 3 --recipe paper --teacher"
+    flags = "--rollout 2:2 --init-from" if script == "train.py" else "--student-blocks 3 --recipe paper --teacher"
     two_processes(
-        script, flags, base_run, "--steps 8 --batch-size 1 --accum 4 --lr 3e-3 --drop-path 0.5 --low-memory --out run"
+        script,
+        flags,
+        base_run,
+        "--steps 8 --val-every 4 --batch-size 1 --accum 4 --lr 1e-2 --final-lr 1",
+        "--drop-path 0.5 --low-memory --out run",
     )
     assert [row["skipped"] for row in log("run")] == ["0"] * 8
-    assert float(log("run")[-1]["loss"]) < 1.5 * float(log("run")[0]["loss"])
-    assert not torch.equal(weights("run")["backbone.head.weight"], weights(base_run)["backbone.head.weight"])
+    first, last = (float(row["val_loss"]) for row in log("run") if row["val_loss"])
+    assert last < 0.9 * first
 
 
 # ---- Speed
@@ -1057,8 +951,8 @@ def test_without_a_compiler_training_goes_on_and_says_so(store, base_run):
 )
 def test_only_work_that_repays_it_is_compiled_on_a_gpu(dim, passes, batch, expected, monkeypatch):
     net = full_size(Design(dim=dim, heads=3), Grid.regular(*(64, 32) if dim == 48 else (240, 121)), 1, 0)
-    monkeypatch.setattr(Forecaster, "scale", Args(device=torch.device("cuda")))
-    monkeypatch.setattr(model, "can_compile", lambda _: True)
+    monkeypatch.setattr(Forecaster, "device", torch.device("cuda"))
+    monkeypatch.setattr(hardware, "can_compile", lambda _: True)
     assert net.speed_up(None, passes, batch) == expected
 
 
@@ -1146,11 +1040,14 @@ def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
     assert counter.frame_count == 2  # one plain layer and one shifted, for all blocks and rollouts
 
 
-def test_bench_reports_both_paths(capsys):
-    run(bench, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --batch-size 2 --accum 1 --repeats 1 --no-compile")
-    rows = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
-    for rate, hours in zip(rows["samples/s"], rows["hours for the paper's 1.2M samples"], strict=True):
-        assert float(hours) == pytest.approx(1.2e6 / 3600 / float(rate), abs=0.06, rel=0.01)
+def test_bench_reports_the_rates_of_a_known_clock(capsys, monkeypatch):
+    timings = iter([3, 1] * 2 + [1.5, 0.5] * 2)  # backward and optimiser: the baseline's two steps, then ours
+    monkeypatch.setattr(bench, "seconds", lambda action, _: (action(), next(timings, 0.25))[1])
+    run(bench, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --batch-size 2 --accum 3 --repeats 1 --no-compile")
+    *lines, loader, last = capsys.readouterr().out.splitlines()
+    rows = {line[:36].strip(): line[36:].split() for line in lines}
+    assert (rows["samples/s"], rows["hours for the paper's 1.2M samples"]) == (["1.5", "3"], ["222.2", "111.1"])
+    assert loader.startswith("loader: 96 samples/s") and last == "speed-up: 2.00 x" and not os.listdir()
     assert len(set(rows["parameters"])) == 1 and len(rows["parameters"]) == 2
 
 
@@ -1190,7 +1087,7 @@ def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, re
 def test_regression_start_does_not_lean_on_the_date(base_run, store):
     run(distill, "--student-blocks 2 --start regression --steps 1 --lr 0 --out student --teacher", base_run)
     student, past = model.load("student"), store.read(np.arange(4)[None])
-    now, later = (next(student.rollout(past, torch.tensor([store.times[3] + hours]), 1)) for hours in (0, 4000))
+    now, later = (next(student.rollout(past, torch.tensor([store.times[3] + ahead]), 1)) for ahead in (0, 4000))
     assert torch.equal(now, later) and not torch.equal(now, past[:, -1])
 
 
@@ -1204,7 +1101,7 @@ def test_a_student_with_every_block_starts_as_its_teacher(teacher, blocks, reque
 def test_the_papers_loss_equals_a_calculation_by_hand(trained, store):
     run(distill, "--student-blocks 6 --recipe paper --steps 1 --out student --teacher", trained)
     teacher, student = model.load(trained), model.load("student")
-    args = Args(**student.info["settings"])
+    args = distill.Settings(**student.record.settings)
     assert (args.lr, args.optimizer, args.start) == (5e-6, "adamw", "random")
     frames, times = store.read(np.arange(5)[None]), torch.tensor(store.times[None, :5])
     features = {}
@@ -1238,7 +1135,7 @@ def test_regression_start_recovers_a_linear_teacher(rows):
     teacher.backbone.head.bias.zero_()
     for net in teacher, student:
         net.mean[:, 0, 0], net.std[:, 0, 0] = torch.tensor([280, 101000]), torch.tensor([15, 1200])
-    student.info["periods"] = dict(train="2001-01-01:2001-01-08")
+    student.record = SimpleNamespace(periods=Periods(Period.parse("2001-01-01:2001-01-08"), None, None))
     distill.regression_start(student, teacher, store)
     past = store.read(np.arange(35, 39)[None])
     taught, copied = ((step_once(net, past) - past[:, -1]) / teacher.scale for net in (teacher, student))
@@ -1315,16 +1212,16 @@ def test_baselines_equal_xarray(store, capsys):
 
 
 def test_smoothed_climatology_equals_a_plain_loop():
-    times = np.arange(data.hours("2003"), data.hours("2006"), 6)
+    times = np.arange(hours("2003"), hours("2006"), 6)
     values = np.random.default_rng(0).normal(size=(len(times), 1, 2, 2))
     store = store_of_times(times, values)
-    moments = [time.timetuple() for time in data.dates(times).tolist()]
+    moments = [time.timetuple() for time in dates(times).tolist()]
     for _ in "computed", "cached":
-        climatology = evaluate.Climatology(store, np.arange(len(times)))
+        climatology = Climatology(store, np.arange(len(times)))
         for when, day, hour in ("2020-01-03T06", 3, 6), ("2020-12-31T18", 366, 18), ("2021-07-01T00", 182, 0):
             apart = np.array([min(abs(m.tm_yday - day), 366 - abs(m.tm_yday - day)) for m in moments])
             window = np.maximum(0, 1 - apart / 30) * [m.tm_hour == hour for m in moments]
-            assert np.allclose(climatology.at(data.hours([when]))[0], np.average(values, 0, window), atol=1e-4)
+            assert np.allclose(climatology.at(hours([when]))[0], np.average(values, 0, window), atol=1e-4)
 
 
 def test_dates_that_a_model_trained_on_need_a_flag(trained):
@@ -1343,7 +1240,7 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
     both, one = csv_scores("both"), csv_scores("one")
     assert {key[0] for key in both} == {"'=1+1", "a$b^$,c", "persistence", "climatology"}
     assert all(both[key] == value for key, value in one.items())
-    assert evaluate.read_reference(Path("both/scores.csv"), "=1+1").name == "=1+1"
+    assert read_reference(Path("both/scores.csv"), "=1+1").name == "=1+1"
     run(plot, "both --region europe")
     assert sorted(file.stem for file in Path("both/plots").iterdir()) == [
         "bias",
@@ -1357,7 +1254,7 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
 
 
 def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkeypatch, capsys):
-    forward, bad = Forecaster.forward, int(data.hours("2001-01-28T18"))
+    forward, bad = Forecaster.forward, int(hours("2001-01-28T18"))
 
     def faulty(self, time, *rest):
         return forward(self, time, *rest).where(time[:, None, None, None] != bad, math.inf)
@@ -1412,11 +1309,11 @@ def test_skill_score_equals_a_calculation_by_hand(form, store):
     ours = [[40, 60, 90], [7, 7, 7], [0.6, 1, 1], [7, 7, 7]]  # z500, z850, t2m and msl at 24, 48 and 72 h
     coords = dict(model=["run"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72])
     scores = xr.DataArray(np.reshape(ours, (1, 4, 1, 3)), coords).to_dataset(name="rmse")
-    reference = evaluate.read_reference(made_up_reference(form), None)
-    evaluate.add_skill(scores, reference.name, evaluate.comparison(reference, store.channels, [24, 48, 72]))
+    reference = read_reference(made_up_reference(form), None)
+    evaluate.add_skill(scores, reference.name, comparison(reference, store.channels, [24, 48, 72]))
     # At 24 h: (1 - 40/50 + 1 - 0.6/0.5) / 2 = 0. At 72 h: (1 - 90/100 + 1 - 1/2) / 2 = 0.3. z850 is no headline.
     assert scores.skill.values[0] == pytest.approx([0, math.nan, 0.3], nan_ok=True)
-    table = evaluate.skill_table(scores)
+    table = tables.skill_table(scores)
     assert "averaged over z500 t2m" in table and table.split()[-2:] == ["+30.00%", "+15.00%"]
 
 
@@ -1435,14 +1332,14 @@ def test_skill_against_another_run_and_refusals(trained, trained_fuxi, capsys):
     ):
         Path("bad.csv").write_text(text)
         with pytest.raises(UserError, match=cause):
-            evaluate.read_reference(Path("bad.csv"), None)
+            read_reference(Path("bad.csv"), None)
 
 
 def test_published_table_gives_hres_on_its_own_analysis(real):
     path = real / "scores/weatherbench2_rmse_240x121_2020.csv"
-    reference = evaluate.read_reference(path, None)
+    reference = read_reference(path, None)
     assert (reference.name, reference.grid, len(reference.rmse)) == ("IFS-HRES:hres_t0", "240x121", 10)
-    assert evaluate.read_reference(path, "GraphCast").rmse[Z, 500, 24] == 39.769
+    assert read_reference(path, "GraphCast").rmse[Z, 500, 24] == 39.769
 
 
 # ---- Forecasts and pictures
@@ -1494,6 +1391,13 @@ def test_python_forecast_equals_the_file_and_members_follow_the_seed(ensemble):
     assert not members(3, 1).equals(members(3, 0))
 
 
+def test_python_forecast_takes_paths(trained):
+    expected = forecast.forecast(trained, weather(), lead_hours=6)
+    folder = write_files([weather()[[Z]], weather()[[T2M, MSL]]], Path("files"))
+    for analysis in folder, "files", [folder / "0.nc", "files/1.nc"], convert(weather()).path:
+        xr.testing.assert_allclose(forecast.forecast(model.load(trained), analysis, lead_hours=6), expected, rtol=1e-4)
+
+
 def test_forecast_regrids_a_finer_analysis(trained):
     fine, coarse = (
         forecast.forecast(trained, weather(grid=grid), lead_hours=6) for grid in (Grid.regular(96, 49), GRID)
@@ -1537,569 +1441,99 @@ def test_pictures_of_a_run_and_a_forecast(trained):
         run(plot, "files/0.nc")
 
 
+def drawn(monkeypatch, *words):
+    """The figures that plot.py saves, by name."""
+    figures = {}
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path: figures.update({path.stem: self}))
+    run(plot, *words)
+    return figures
+
+
+def curve(figure, title, name):
+    (axes,) = [axes for axes in figure.axes if axes.get_title() == title]
+    (line,) = [line for line in axes.lines if line.get_label() == name]
+    return dict(zip(*line.get_data(), strict=True))
+
+
+def test_plotted_scores_are_the_written_ones(trained, monkeypatch):
+    run(evaluate, trained, "--lead-hours 12 --out scores")
+    written, figures = csv_scores("scores"), drawn(monkeypatch, "scores --region europe")
+    for lead in 6, 12:
+        europe = written["otter", Z, "850", "europe", str(lead), "rmse"]
+        assert curve(figures["rmse"], "z850", "otter")[lead] == pytest.approx(europe)
+        ours, baseline = (written[name, MSL, "", "global", str(lead), "rmse"] for name in ("otter", "persistence"))
+        assert curve(figures["skill"], "msl", "otter")[lead] == pytest.approx(100 - 100 * ours / baseline)
+
+
 def test_maps_have_north_up_and_east_right():
     _, (axes,) = plot.panels([""], "")
     field = xr.zeros_like(weather()[MSL][0])
     field.loc[dict(latitude=45, longitude=270)] = 1
-    mesh = plot.draw_map(axes, field, evaluate.REGIONS["global"], None)
+    mesh = plot.draw_map(axes, field, REGIONS["global"], None)
     row, column = np.argwhere(mesh.get_array() == 1)[0]
     assert mesh.get_coordinates()[row : row + 2, column : column + 2].mean((0, 1)).tolist() == [-90, 45]
     assert axes.get_ylim() == (-90, 90) and axes.get_xlim()[0] < axes.get_xlim()[1]
-
-
-# ---- Reading files: every form gives the same store
-
-
-def new_cds(ds):
-    names = {Z: "z", T2M: "t2m", MSL: "msl", "land_sea_mask": "lsm", "time": "valid_time", "level": "pressure_level"}
-    ds = ds.rename({old: new for old, new in names.items() if old in ds.variables}).assign_coords(number=0)
-    ds = ds.isel(latitude=slice(None, None, -1), pressure_level=slice(None, None, -1), missing_dims="ignore")
-    return ds.assign_coords(expver=xr.full_like(ds.valid_time, "0001", "U4")) if "valid_time" in ds.coords else ds
-
-
-def legacy_cds(ds):
-    ds = ds.astype(np.float64)
-    for variable in ds.data_vars.values():
-        low, high = np.nanmin(variable), np.nanmax(variable)
-        variable.encoding = dict(
-            dtype="int16", scale_factor=(high - low) / 65532, add_offset=(low + high) / 2, _FillValue=-32767
-        )
-    return ds.assign_coords(level=ds.level.assign_attrs(units="millibars")) if "level" in ds.coords else ds
-
-
-def with_era5t(ds):
-    """Final ERA5 for the first five frames, and ERA5T from the fourth on, where it differs at first."""
-    final, early = ds[[Z, T2M, MSL]].where(ds.time < ds.time[5]), ds[[Z, T2M, MSL]].where(ds.time >= ds.time[3])
-    early[T2M][3:5] += 1
-    return [legacy_cds(xr.concat([early, final], "expver").assign_coords(expver=[5, 1])), ds.drop_dims("time")]
-
-
-def era5t_files(ds):
-    early = new_cds(ds.assign({T2M: ds[T2M] + (ds.time < ds.time[5])}))
-    return [early.assign_coords(expver=xr.full_like(early.expver, "0005")), new_cds(ds.isel(time=slice(5)))]
-
-
-def cmip_names(ds):
-    names = {"latitude": "lat", "longitude": "lon", "level": "plev", Z: "Z", T2M: "T2M", MSL: "MSL"}
-    ds = ds.assign_coords(level=(ds.level * 100.0).assign_attrs(units="Pa")) if "level" in ds.coords else ds
-    return ds.rename({old: new for old, new in names.items() if old in ds.variables})
-
-
-def other_units(ds):
-    changes = {Z: (1 / 9.80665, 0, "gpm"), T2M: (1, -273.15, "degC"), MSL: (0.01, 0, "hPa")}
-    return ds.assign(
-        {n: (ds[n].astype(float) * a + b).assign_attrs(units=u) for n, (a, b, u) in changes.items() if n in ds}
-    )
-
-
-def static_with_time(ds):
-    surface = ds.drop_vars([Z, "level"]).rename(geopotential_at_surface="z")
-    return [ds[[Z]].rename({Z: "z"}), xr.broadcast(surface)[0]]
-
-
-def pieces(ds):
-    """By variable, level and time, with an overlap."""
-    parts = [ds[[Z]].isel(level=[0]), ds[[Z]].isel(level=1), ds[[T2M]], ds[[MSL]]]
-    return [part.isel(time=times) for times in (slice(3, None), slice(4)) for part in parts] + [
-        ds.drop_dims(["time", "level"])
-    ]
-
-
-GEOMETRY = {
-    "north first": lambda ds: ds.isel(latitude=slice(None, None, -1)),
-    "from -180": lambda ds: ds.assign_coords(longitude=(ds.longitude + 180) % 360 - 180).sortby("longitude"),
-    "360 repeated": lambda ds: ds.isel(longitude=[*range(32), 0]).assign_coords(
-        longitude=[*ds.longitude.values, ds.longitude.values[0] + 360]
-    ),
-    "float32 coordinates": lambda ds: ds.assign_coords(
-        {x: (ds[x] + 2e-5 * (x == "longitude")).astype("f4") for x in ("latitude", "longitude")}
-    ),
-    "weatherbench 2": lambda ds: ds.transpose(..., "longitude", "latitude"),
-}
-FORMS = GEOMETRY | {
-    "new cds": new_cds,
-    "legacy cds": lambda ds: [legacy_cds(ds.isel(time=part)) for part in (slice(5), slice(4, None))],
-    "expver axis": with_era5t,
-    "era5t in another file": era5t_files,
-    "era5t in the last file": lambda ds: era5t_files(ds)[::-1],
-    "cmip names": cmip_names,
-    "pieces": pieces,
-    "old and new": lambda ds: [legacy_cds(ds.isel(time=slice(5))), new_cds(ds.isel(time=slice(3, None)))],
-    "scalar times": lambda ds: [new_cds(ds).isel(valid_time=i) for i in range(8)],
-    "scalar level beside the surface": lambda ds: [ds.isel(level=0), ds.isel(level=1)],
-    "times out of order": lambda ds: ds.isel(time=[5, 0, 7, 1, 2, 2, 3, 6, 4]),
-    "hourly": lambda _: weather(47, "2000-12-31T22", every=1),
-    "3-hourly": lambda _: weather(17, "2000-12-31T21", every=3),
-    "static with time": static_with_time,
-    "other units": other_units,
-    "height": lambda ds: other_units(ds).rename({Z: "gh"}),
-    "no units": lambda ds: ds.drop_attrs(),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_form_gives_the_same_store(form):
-    assert_holds(
-        convert(FORMS[form](weather())),
-        weather(),
-        5e-4 if "legacy" in form or form in ("expver axis", "old and new") else 1e-4,
-    )
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_mixed_forms_give_the_same_store(seed):
-    rng, files = np.random.default_rng(seed), []
-    for part in pieces(weather()):
-        for form in [*GEOMETRY.values(), other_units]:
-            part = form(part) if rng.random() < 0.5 else part
-        files.append(rng.choice([new_cds, legacy_cds, cmip_names, xr.Dataset.copy])(part))
-    assert_holds(convert([files[i] for i in rng.permutation(len(files))]), weather())
-
-
-def test_zip_zarr_classic_netcdf_and_a_cluttered_folder():
-    clean, folder = weather(), Path("données météo")
-    members = write_files([new_cds(clean[[Z]]), new_cds(clean[[T2M]])], Path("members"))
-    (folder / "2001").mkdir(parents=True)
-    with zipfile.ZipFile(folder / "2001/download.nc", "w") as archive:
-        for member in members.iterdir():
-            archive.write(member, member.name)
-    clean[[MSL]].transpose(..., "latitude").to_zarr(folder / "pressure.zarr", zarr_format=2)
-    clean.drop_dims("time").to_netcdf(folder / "fixed", format="NETCDF3_64BIT")
-    for name in "README.md", "LICENSE", "._download.nc":
-        (folder / name).write_text("not weather")
-    run(data, folder, "--out", Path("un dépôt"))
-    assert_holds(Store("un dépôt"), clean)
-
-
-def test_grib():
-    import eccodes
-
-    clean = weather()
-    with open("era5.grib", "wb") as file:
-        for when, (name, parameter, level) in itertools.product(
-            clean.time.values, [(Z, 129, 500), (Z, 129, 850), (T2M, 167, 0), (MSL, 151, 0)]
-        ):
-            message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib1")
-            moment = when.astype("datetime64[h]").item()
-            keys = dict(
-                paramId=parameter,
-                level=level,
-                dataDate=int(f"{moment:%Y%m%d}"),
-                dataTime=100 * moment.hour,
-                bitsPerValue=16,
-            )
-            keys |= dict(
-                Ni=32, Nj=17, iDirectionIncrement=11250, jDirectionIncrement=11250, latitudeOfFirstGridPoint=90000
-            )
-            keys |= dict(latitudeOfLastGridPoint=-90000, longitudeOfFirstGridPoint=0, longitudeOfLastGridPoint=348750)
-            for key, value in keys.items():
-                eccodes.codes_set(message, key, value)
-            field = clean[name].sel(time=when, **dict(level=level) if level else {})
-            eccodes.codes_set_values(message, field.values[::-1].astype(float).ravel())
-            eccodes.codes_write(message, file)
-            eccodes.codes_release(message)
-    run(data, "era5.grib", write_files(clean.drop_dims("time"), Path("fixed")), "--out store")
-    assert_holds(Store("store"), clean)
-    Path("era5.grib").write_bytes(Path("era5.grib").read_bytes()[:-300])
-    with pytest.raises(UserError, match=r"era5\.grib.*truncated"):
-        run(data, "era5.grib --out cut")
-
-
-def test_selecting_variables_levels_and_dates():
-    clean = weather()
-    store = convert(
-        clean.assign(ozone=clean[T2M].assign_attrs(units="DU")), "--vars Z ozone --levels 850 --period 2001-01-02"
-    )
-    assert store.channels == [Channel(Z, 850, "m2 s-2"), Channel("ozone", None, "DU")]
-    assert np.allclose(everything(store), as_frames(clean)[4:, 1:3], rtol=1e-5)
-
-
-def otter_weather(frames, grid):
-    """Otter's variables on 14 levels, and one more variable."""
-    base = weather(frames, "1959-01-01", grid=grid)
-    wave, levels = (base[T2M] - 280) / 30, xr.DataArray([10.0, *ingest.OTTER_LEVELS], dims="level")
-    base = base.drop_dims("level").assign_coords(level=levels.astype(int))
-    upper = (wave + levels / 1e4).transpose("time", "level", ...)
-    for name in ingest.OTTER_VARIABLES:
-        if name not in base:
-            known = data.VARIABLES[name]
-            shape = dict(upper=upper, surface=wave, static=wave[0].drop_vars("time"))[known.kind]
-            base[name] = (known.low + known.high) / 2 + shape * (known.high - known.low) / 4
-    base[Z] = 7e4 * np.log(1013 / base.level) + 500 * upper
-    return base.assign(total_cloud_cover=wave).drop_attrs().astype(np.float32)
-
-
-def test_otters_variables_are_kept_where_all_are_there():
-    dataset = otter_weather(2, Grid.regular(8, 5))
-    store = convert(dataset)
-    assert (len(store.channels), len(store.statics)) == (82, 5)
-    assert len(convert(dataset.drop_vars(MSL), name="all").channels) == 6 * 14 + 4
-
-
-def test_gaussian_latitudes_give_their_own_areas():
-    mu, quadrature = np.polynomial.legendre.leggauss(32)
-    clean = weather(grid=Grid(np.rad2deg(np.arcsin(mu)), GRID.lon))
-    store = convert(new_cds(clean))
-    assert_holds(store, clean)
-    assert np.allclose(store.grid.area()[1:-1, 0], 16 * quadrature[1:-1], rtol=0.01)
-
-
-def test_packing_error():
-    clean = weather()
-    assert_holds(convert(clean), clean, tolerance=1e-5)
-    assert np.abs(everything(Store("store"))[:, 0] - clean[Z].values[:, 0]).max() < 0.2
-
-
-@pytest.mark.parametrize("target", ["240x121", "64x32", "25x12"])
-def test_regridding_is_conservative(target):
-    fine, coarse = Grid.regular(1440, 721), ingest.parse_grid(target)
-    regrid, values = ingest.regridder(fine, coarse), np.random.default_rng(0).random(fine.shape, np.float32)
-    assert (regrid(values) * coarse.area()).mean() == pytest.approx((values * fine.area()).mean(), rel=1e-6)
-    assert (regrid(np.full(fine.shape, 287.3, np.float32)) == np.float32(287.3)).all()
-    if target == "240x121":  # a cell takes five fine rows and columns whole, and half of the next ones
-        part = np.array([0.5, 1, 1, 1, 1, 1, 0.5])
-        cell = values[357:364][:, np.arange(-3, 4)]
-        assert regrid(values)[60, 0] == pytest.approx(np.average(cell, weights=np.outer(part, part)), rel=1e-3)
-
-
-def test_a_finer_grid_is_regridded():
-    store = convert(new_cds(weather(grid=Grid.regular(96, 49))), "--grid 32x17")
-    assert store.grid.matches(GRID)
-    assert np.abs(everything(store) - as_frames(weather()))[:, 3, 4:-4].max() < 25  # cell means of a 1200 Pa wave
-
-
-# ---- Reading files: every fault gets its result
-
-
-def test_gaps_and_nan_frames_are_printed_and_never_crossed(capsys):
-    dataset = weather(40)
-    dataset[Z][20, 1, 3, 3] = np.nan
-    store = convert([dataset.drop_vars(MSL).drop_isel(time=[10, 11]), dataset[[MSL]].drop_isel(time=[10, 11, 30])])
-    printed = capsys.readouterr().out
-    assert "4 frames: 2001-01-03T12:2001-01-03T18, 2001-01-06T00, 2001-01-08T12" in printed
-    assert "NaN in geopotential 850 hPa: 2001-01-06T00" in printed and f"lack of {MSL}: 2001-01-08T12" in printed
-    whole = dataset.drop_isel(time=[10, 11, 20, 30])
-    assert_holds(store, whole)
-    assert np.allclose(store.statistics(Period.parse("2001"))[0][:4], as_frames(whole).mean((0, 2, 3), float))
-    rows = train.samples_in(store, Period.parse("2001"), 4, 1)
-    assert ((store.times[rows] - store.times[0]) // 6).tolist() == [
-        *range(3, 9),
-        *range(15, 19),
-        *range(24, 29),
-        *range(34, 39),
-    ]
-
-
-def test_a_channel_with_nan_in_every_frame(capsys):
-    dataset = weather().assign(sst=lambda ds: ds[T2M].where(ds.land_sea_mask < 0.5))
-    assert_holds(convert(dataset), weather())
-    assert "left out sst" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"sst.*NaN"):
-        convert(dataset, "--vars sst msl", name="asked")
-    assert not Path("asked").exists()
-
-
-def test_a_constant_channel_trains():
-    store = convert(
-        weather(40).assign(flat=lambda ds: xr.full_like(ds[T2M], 0.1), slor=lambda ds: 0 * ds.land_sea_mask)
-    )
-    assert (everything(store)[:, 4] == np.float32(0.1)).all()
-    run(train, TINY, "--recipe tuned --data store --steps 3 --out run")
-    assert log("run")[-1]["skipped"] == "0" and math.isfinite(float(log("run")[-1]["val_loss"]))
-
-
-def test_hourly_precipitation_is_summed_across_files():
-    rain = (weather(26, every=1)[T2M] / 1e5).assign_attrs(units="m").to_dataset(name="tp")
-    store = convert([rain.isel(time=slice(9)), rain.isel(time=slice(8, None))])
-    assert store.channels == [Channel("total_precipitation_6hr", None, "m")]
-    assert str(Period.spanning(store.times)) == "2001-01-01T06:2001-01-02T00"
-    assert np.allclose(everything(store)[:, 0], rain.tp.rolling(time=6).sum()[6::6], rtol=1e-5)
-    for i, broken in enumerate(
-        [rain.drop_isel(time=9), rain.isel(time=slice(None, None, 6)), rain.isel(time=slice(None, None, 3))]
-    ):
-        with pytest.raises(UserError, match="hourly totals"):
-            convert(broken, name=f"broken{i}")
-
-
-FAULTS = {
-    "regional crop": lambda ds: ds.isel(longitude=slice(20)),
-    r"regional crop \(latitude -45": lambda ds: ds.sel(latitude=slice(-45, 45)),
-    "ensemble members": lambda ds: ds.expand_dims(number=[0, 1]),
-    "forecast steps": lambda ds: ds.expand_dims(step=np.array([0, 6], "timedelta64[h]").astype("timedelta64[ns]")),
-    "holds forecast steps": lambda ds: ds.assign_coords(step=24),
-    "different grids": lambda ds: [ds[[T2M]], ds[[MSL]].assign_coords(longitude=ds.longitude + 1)],
-    r"0\.nc and .*1\.nc disagree on 2m_temperature": lambda ds: [ds, ds[[T2M]].isel(time=[2]) + 0.05],
-    "land_sea_mask differs": lambda ds: [ds, ds[["land_sea_mask"]] / 2],
-    "geopotential 500 hPa runs from .*height": lambda ds: ds.assign(
-        {Z: (ds[Z] / 9.81).assign_attrs(units="m**2 s**-2")}
-    ),
-    "2m_temperature runs from": lambda ds: ds.assign({T2M: (ds[T2M] - 273).drop_attrs()}),
-    "needs a level coordinate": lambda ds: [ds[[Z]].isel(level=0, drop=True).rename({Z: "z"}), ds[[MSL]]],
-    "temperature has no pressure level": lambda ds: ds[[T2M]].rename({T2M: "t"}),
-    "'furlongs'": lambda ds: ds.assign({MSL: ds[MSL].assign_attrs(units="furlongs")}),
-    "not dates": lambda ds: ds.assign_coords(time=np.arange(8)),
-    "unknown axis, depth": lambda ds: ds.assign(soil=ds[T2M].expand_dims(depth=2)),
-    "no time .* has every variable": lambda ds: [ds[[T2M]].isel(time=[0]), ds[[MSL]].isel(time=[1])],
-    r"0\.nc has no latitude": lambda _: xr.Dataset(dict(price=("day", [1.0, 2.0]))),
-}
-
-
-@pytest.mark.parametrize("cause", FAULTS)
-def test_fault_is_refused_for_its_cause(cause):
-    with pytest.raises(UserError, match=cause):
-        convert(FAULTS[cause](weather()))
-    assert not Path("store").exists()
-
-
-def test_all_that_is_missing_is_listed():
-    with pytest.raises(UserError, match="lack q, rain, geopotential at 300 hPa, geopotential at 700 hPa"):
-        convert(weather(), "--vars z q rain --levels 300 500 700")
-
-
-@pytest.mark.parametrize(
-    ("form", "keep", "cause"),
-    [
-        ("NETCDF4", 9000, "truncated"),
-        ("NETCDF3_64BIT", 9000, "truncated"),
-        ("NETCDF3_64BIT", -8, "truncated"),
-        ("NETCDF4", 0, "empty"),
-    ],
-)
-def test_a_damaged_file_is_named(form, keep, cause):
-    weather().to_netcdf("era5.nc", format=form, unlimited_dims=["time"])
-    Path("era5.nc").write_bytes(Path("era5.nc").read_bytes()[:keep])
-    with pytest.raises(UserError, match=rf"era5\.nc.*{cause}"):
-        run(data, "era5.nc")
-
-
-def test_too_large_is_refused_before_writing(monkeypatch):
-    with pytest.raises(UserError, match="GB of memory"):
-        convert(weather(), "--grid 99998x99997")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(".")._replace(free=1000))
-    with pytest.raises(UserError, match=r"needs .* free"):
-        convert(weather())
-    assert not Path("store").exists()
-
-
-def test_a_folder_of_other_files_is_not_written_into():
-    before = store_bytes(write_files(weather(), Path("files")))
-    with pytest.raises(UserError, match="not a store"):
-        run(data, "files --out files")
-    assert store_bytes("files") == before
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("cds-legacy_regional_members.nc", "ensemble members"),
-        ("cds-new_regional.nc", "regional crop"),
-        ("forecast_levels.grib", "forecast steps"),
-        ("wb1_constants_64x32.nc", "only static fields"),
-        ("cds-legacy_t2m_day1.nc", ("t2m", None, T2M)),
-        ("cds-legacy_t2m_day2.nc", ("t2m", None, T2M)),
-        ("cds-new_scalar-time_uv850.nc", ("v", 850, "v_component_of_wind")),
-        ("legacy_int16_240x121_t.nc", ("t", 700, "temperature")),
-        ("wb2-style_64x32_snapshot.nc", (Z, 500, Z)),
-    ],
-)
-def test_real_layouts(name, expected, real):
-    path = real / "layouts" / name
-    if isinstance(expected, str):
-        with pytest.raises(UserError, match=expected):
-            run(data, path)
-        return
-    run(data, path, "--out store")
-    store, (key, level, long_name) = Store("store"), expected
-    field = xr.load_dataset(path)[key].squeeze()
-    field = (field.sel(level=level) if "level" in field.dims else field).sortby("latitude").transpose("latitude", ...)
-    column = [channel[:2] for channel in store.channels].index((long_name, level))
-    error = np.abs(everything(store)[0, column] - field.values).max()
-    assert error < 1e-5 * np.ptp(field.values) and error < 0.2
-
-
-def test_real_constants_join_a_store(real):
-    constants = real / "layouts/wb1_constants_64x32.nc"
-    run(
-        data,
-        constants,
-        write_files(weather(grid=Grid.regular(64, 32))[[MSL]], Path("files")),
-        "--vars msl orography --out store",
-    )
-    assert np.allclose(Store("store").static[0], 9.80665 * xr.load_dataset(constants).orography)
-
-
-# ---- Continuing, extending and downloading
-
-
-def test_extending_equals_converting_at_once_and_rewrites_nothing():
-    clean = weather(20)
-    convert(clean, name="whole")
-    convert(clean.isel(time=slice(8)))
-    inode = Path("store/frames.bin").stat().st_ino
-    convert(clean.isel(time=slice(6, 14)))
-    convert(clean.isel(time=slice(14, None))[[Z, T2M, MSL]])
-    assert store_bytes("store") == store_bytes("whole") and Path("store/frames.bin").stat().st_ino == inode
-    for dataset, cause in [
-        (weather(24, seed=1), "has another"),
-        (weather(24, "2000-12-31"), "before its end"),
-        (weather(24).drop_vars(MSL), MSL),
-        (weather(24, grid=Grid.regular(16, 9)), "16x9"),
-    ]:
-        with pytest.raises(UserError, match=cause):
-            convert(dataset)
-    assert store_bytes("store") == store_bytes("whole")
-
-
-@pytest.mark.parametrize("extending", [False, True])
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_conversion_killed_at_any_point_continues_to_the_same_bytes(extending, monkeypatch):
-    monkeypatch.setattr(ingest, "BLOCK_BYTES", 3 * 4 * 4 * 17 * 32)
-    dataset = weather(9)
-    dataset[T2M][4, 0, 0] = np.nan
-    convert(dataset, name="whole")
-    for point in itertools.count():  # each sync, rename and packed frame in turn
-        shutil.rmtree("store", ignore_errors=True)
-        if extending:
-            run(data, "whole-files --out store --period 2001-01-01")
-        if (child := os.fork()) == 0:
-            calls = itertools.count()
-            for owner, name in (os, "fsync"), (Path, "replace"), (data, "pack"):
-                real_call = getattr(owner, name)
-                setattr(
-                    owner,
-                    name,
-                    lambda *a, call=real_call, calls=calls, point=point: (
-                        os.kill(os.getpid(), 9) if next(calls) == point else call(*a)
-                    ),
-                )
-            try:
-                run(data, "whole-files --out store")
-            finally:
-                os._exit(0)
-        if os.waitpid(child, 0)[1] == 0:
-            break
-        if extending:
-            assert_holds(Store("store"), dataset.isel(time=slice(4)))
-        else:
-            with pytest.raises(UserError, match=r"unfinished|no store"):
-                Store("store")
-        run(data, "whole-files --out store")
-        assert store_bytes("store") == store_bytes("whole")
-    assert point > 7
-
-
-def test_a_conversion_continues_after_a_full_disk(monkeypatch, disk_limit):
-    monkeypatch.setattr(ingest, "BLOCK_BYTES", 2**17)
-    convert(weather(80), name="whole")
-    disk_limit(250_001)
-    with pytest.raises(OSError, match="too large"):
-        run(data, "whole-files --out store")
-    disk_limit(None)
-    run(data, "whole-files --out store")
-    assert store_bytes("store") == store_bytes("whole")
-
-
-def test_conversion_memory_does_not_grow_with_the_period(monkeypatch):
-    monkeypatch.setattr(ingest, "BLOCK_BYTES", 2**20)
-    peaks = []
-    for frames in 40, 400:
-        folder = write_files(weather(frames, grid=Grid.regular(128, 65)), Path(f"files{frames}"))
-        tracemalloc.start()
-        run(data, folder, f"--out store{frames}")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
-
-
-@pytest.fixture(scope="session")
-def bucket(tmp_path_factory):
-    """A small store in WeatherBench 2's layout."""
-    folder = tmp_path_factory.mktemp("bucket")
-    dataset = otter_weather(40, Grid.regular(64, 32)).transpose(..., "longitude", "latitude")
-    dataset = dataset.transpose("time", ...)
-    encoding = {name: dict(chunks=(8, *x.shape[1:])) for name, x in dataset.data_vars.items() if "time" in x.dims}
-    encoding["time"] = dict(units="hours since 1959-01-01")
-    dataset.to_zarr(folder / ingest.WEATHERBENCH["64x32"], zarr_format=2, consolidated=True, encoding=encoding)
-    return folder, dataset
-
-
-@pytest.fixture
-def mirror(bucket, monkeypatch):
-    """Serves it on loopback. `faults` maps a chunk to what its next requests get: a status, or "cut"."""
-    faults, requests = {}, Counter()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            key, file = self.path.partition(".zarr/")[2], bucket[0] / self.path[1:]
-            requests[key] += 1
-            fault = faults[key].pop(0) if faults.get(key) else None
-            if isinstance(fault, int) or not file.is_file():
-                return self.send_error(fault or 404)
-            body = file.read_bytes()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if fault else body)
-
-        def log_message(self, *_):
-            pass
-
-    http.server.ThreadingHTTPServer.request_queue_size = 128
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(ingest, "PAUSES", (0, 0, 0))
-    monkeypatch.setattr(ingest, "BLOCK_BYTES", 20 * 82 * 4 * 64 * 32)
-    yield (
-        f"weatherbench2 --grid 64x32 --period 1959-01-02:1959 --mirror http://127.0.0.1:{server.server_port}",
-        faults,
-        requests,
-    )
-    server.shutdown()
-    server.server_close()
-
-
-def test_download_reads_each_chunk_once_and_states_its_size(bucket, mirror, capsys):
-    command, _, requests = mirror
-    run(data, command)
-    assert "the download is about 24.2 MB" in capsys.readouterr().out  # 36 frames x 82 x 2048 x 4 bytes
-    store = Store("datasets/era5")
-    expected = bucket[1]["temperature"].sel(level=850)[4:].transpose(..., "longitude")
-    assert np.allclose(everything(store)[:, store.channels.index(("temperature", 850, "K"))], expected, atol=1e-3)
-    chunks = {key: count for key, count in requests.items() if key.partition("/")[0] in bucket[1].data_vars}
-    assert len(chunks) == 10 * 5 + 5 and set(chunks.values()) == {1}
-
-
-def test_download_survives_errors_and_continues(mirror):
-    command, faults, requests = mirror
-    run(data, command, "--out whole")
-    faults.update(
-        {
-            ".zmetadata": [503],
-            "temperature/1.0.0.0": [500, "cut"],
-            f"{MSL}/2.0.0": ["cut", 429],
-            f"{T2M}/4.0.0": [500] * 4,
-        }
-    )
-    with pytest.raises(UserError, match=r"500.*the same command continues"):
-        run(data, command, "--out store")
-    assert not any(faults.values())
-    with pytest.raises(UserError, match="unfinished"):
-        Store("store")
-    requests.clear()
-    run(data, command, "--out store")
-    assert store_bytes("store") == store_bytes("whole") and not requests["temperature/1.0.0.0"]
-
-
-def test_a_missing_chunk_is_a_gap(mirror, capsys):
-    command, faults, _ = mirror
-    faults["vertical_velocity/2.0.0.0"] = [404]
-    run(data, command)
-    assert "8 frames: 1959-01-05T00:1959-01-06T18" in capsys.readouterr().out
-    assert len(Store("datasets/era5").times) == 28
 
 
 def test_a_missing_extra_names_its_install_command(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(UserError, match=r'pip install "\.\[plot\]"'):
         run(plot, trained)
+
+
+# ---- The repository
+
+
+def test_no_import_runs_in_a_circle_and_formats_knows_only_the_vocabulary():
+    sources = [file for folder in (".", "support", "formats") for file in (HERE / folder).glob("*.py")]
+    files = {
+        ".".join(file.relative_to(HERE).with_suffix("").parts): file for file in sources if "test" not in file.name
+    }
+    imports = {name: set() for name in files}
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                imports[name] |= {alias.name for alias in node.names} & set(files)
+            elif isinstance(node, ast.ImportFrom):
+                imports[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)} & set(files)
+    graphlib.TopologicalSorter(imports).prepare()
+    outside = {other for name in files if "formats" in name for other in imports[name] if "formats" not in other}
+    assert outside == {"support.errors", "support.grids", "support.periods", "support.variables"}
+    assert not imports["muon"]
+
+
+def recipe(title):
+    """The blocks of Python under a heading of docs/hacking.md."""
+    section = (HERE / "docs/hacking.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+
+
+def test_the_recipe_for_a_backbone(store, monkeypatch):
+    code, entry = recipe("Add a backbone")
+    scope = dict(vars(model))
+    exec(code + entry, scope)
+    monkeypatch.setitem(model.BACKBONES, "convnet", scope["BACKBONES"]["convnet"])
+    run(train, "--arch convnet --dim 16 --steps 30 --accum 1 --lr 1e-2 --scaled-head --out run --data", store.path)
+    run(train, "--init-from run --rollout 2:2 --steps 1 --out child")
+    run(evaluate, "child --lead-hours 6 --out scores")
+    scores = csv_scores("scores")
+    assert scores["child", MSL, "", "global", "6", "rmse"] < scores["persistence", MSL, "", "global", "6", "rmse"]
+
+
+def test_the_recipe_for_a_metric(store):
+    term, metric = recipe("Add a metric")
+    source = (HERE / "evaluate.py").read_text()
+    source = source.replace("    return maps\n", f"{term}    return maps\n").replace("    mae=", f"{metric}    mae=")
+    exec(source, scope := dict(__name__="fork"))
+    scope["main"](f"persistence --lead-hours 6 --test 2001-01-29T00 --metric too_high --data {store.path}".split())
+    before, after = weather(120)[MSL][112:114]
+    expected = area_mean(before > after).item()
+    assert csv_scores("scores")["persistence", MSL, "", "global", "6", "too_high"] == pytest.approx(expected, abs=0.005)
+
+
+def test_the_recipe_for_tensors(trained, store):
+    shutil.copytree(trained, "runs/base")
+    shutil.copytree(store.path, "datasets/era5")
+    exec(recipe("Call a model on tensors")[0], scope := {})
+    expected = forecast.forecast(trained, store.path, lead_hours=24)[MSL][0]
+    assert np.allclose(torch.cat(scope["frames"])[:, 3], expected, rtol=1e-5)

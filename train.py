@@ -5,43 +5,135 @@
     python train.py --resume --out RUN                 continue a run that was stopped
 
 A step's samples, rate, horizon and random numbers follow from the seed and the step's number alone,
-so resuming needs only the weights and the optimisers' state. flags.py has the flags and defaults.
+so resuming needs only the weights and the optimisers' state. The defaults below are Otter Base's.
+Recipes, backbones and parents are tables of other defaults, and `merge` lays one over another.
 """
 
 import copy
-import csv
 import itertools
 import math
-import os
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from datetime import timedelta
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import flags
-import toy
-from data import DEFAULT_STORE, LESS_MEMORY, SYNTHETIC, Channel, Period, Store, UserError, atomic, command, is_named
-from data import locked, physical_memory, split, spread
-from flags import Args
-from hardware import pick_device, pick_precision, reuse_freed_memory
-from model import RUNS, Design, Forecaster, Windows, adapt, load, read_checkpoint, save, seed_from
+from data import DEFAULT_STORE, Store
+from model import BACKBONES, Design, Forecaster, load, read_checkpoint, save, seed_from
 from muon import Muon
+from support import cli, hardware, lineage, processes, runs, toy
+from support.cli import CHANCE, COUNT, REAL, SHARE, as_typed, flag_group, number
+from support.errors import LESS_MEMORY, UserError
+from support.periods import split, spread
+from support.processes import RANK, WORLD
+from support.stats import fair_crps
+from support.variables import Channel, is_named, marked
 
-Objective = Callable[[Forecaster, "Loss", Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
+# ---- The flags
 
-FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
-LOG_HEADER = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence\n"
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
+run, one_step, schedule, tuning, network = map(flag_group, ("run", "one step", "schedule", "fine-tuning", "model"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str | None = run(None, f"the store (a parent's, else {DEFAULT_STORE}, else the demo)", metavar="STORE")
+    train: str | None = run(None, "training period, such as 1979:2019 or 2025-12-01:2026-01-24", metavar="P")
+    val: str | None = run(None, "validation period", metavar="P")
+    out: str = run("", "the run's folder (a new one in runs/)", metavar="RUN")
+    resume: bool = run(False, "continue the run in --out, or start it if there is none")
+    save_every: int | None = run(None, "steps between saves, besides every 25 minutes", type=COUNT)
+    val_every: int | None = run(None, "steps between validations (a fifth of the run, at most 1000)", type=COUNT)
+    seed: int = run(0, "seeds the weights, the order of samples and dropout (0)", type=number(int, 0, 2**63 - 1))
+
+    device: str | None = one_step(None, "cpu, cuda or cuda:N (cuda if there is one)", metavar="D")
+    precision: str | None = one_step(None, "of the backbone (half, where it is native)", choices=cli.PRECISIONS)
+    compile: bool | None = one_step(None, "use torch.compile (on a GPU, if the run repays it)")
+    low_memory: bool = one_step(False, "recompute activations, and by default split a step into single samples")
+    batch_size: int = one_step(4, "samples in one forward pass", type=COUNT)
+    accum: int = one_step(4, "forward passes in one optimiser step", type=COUNT)
+    optimizer: str = one_step("muon", "muon-all takes the convolutions too", choices=("muon", "muon-all", "adamw"))
+    dropout: float = one_step(Design.dropout, "on the feed-forward hidden values and attention's output", type=CHANCE)
+    drop_path: float = one_step(Design.drop_path, "chance of skipping a layer; in FuXi, the last one", type=CHANCE)
+
+    epochs: int = schedule(20, "length in passes over the training period", type=COUNT)
+    steps: int | None = schedule(None, "length in optimiser steps, instead of --epochs", type=COUNT)
+    lr: float = schedule(2e-4, "peak learning rate", type=REAL)
+    warmup: int | None = schedule(None, "warm-up steps (500, or a tenth of a shorter run)", type=number(int, 0))
+    final_lr: float = schedule(0.01, "the share of --lr at which the schedule ends", type=SHARE)
+    cooldown: float = schedule(0.0, "no cosine: hold the rate, then lower it over this share of the run", type=SHARE)
+    weight_decay: float = schedule(0.1, "decoupled, on every weight", type=REAL)
+    clip: float = schedule(10.0, "largest gradient norm", type=number(float, 1e-6))
+    loss: str = schedule("rmse", "each channel's area-weighted error", choices=("rmse", "l1", "mse"))
+    loss_weights: tuple[str, ...] = schedule((), "a variable's total, such as msl=1", nargs="+", type=cli.loss_weight)
+
+    init_from: str | None = tuning(None, "start from this model, with its store and design", metavar="CHECKPOINT")
+    rollout: tuple[int, int] = tuning((1, 1), "MIN:MAX; train on rollouts that grow so long", type=cli.rollout_range)
+    ensemble: int = tuning(1, "train this many members on the fair CRPS", type=number(int, 2))
+
+    recipe: str | None = network(None, "a set of defaults (paper; the demo uses tuned)", choices=("paper", "tuned"))
+    arch: str = network(Design.arch, "the backbone, which brings its own defaults", choices=BACKBONES)
+    dim: int = network(Design.dim, "width of a token", type=COUNT)
+    depths: tuple[int, ...] = network(Design.depths, "blocks per stage (1 4 1)", nargs="+", type=number(int, 0))
+    heads: int = network(Design.heads, "attention heads", type=COUNT)
+    window: int = network(Design.window, "side of a window, in tokens (from the grid; 15 on 240x121)", type=COUNT)
+    patch: int = network(Design.patch, "side of a token, in grid points", type=COUNT)
+    ffn: str = network(Design.ffn, "the feed-forward network", choices=("swiglu", "gelu"))
+    position: str = network(Design.position, "absolute position features", choices=("fourier", "harmonics"))
+    rope: bool = network(Design.rope, "rotary positions within windows")
+    mask_poles: bool = network(Design.mask_poles, "stop shifted windows from joining the two poles")
+    clock: str = network(Design.clock, "how the model is told the time", choices=("fourier", "solar", "none"))
+    scaled_head: bool = network(Design.scaled_head, "start the head at zero, in units of the 6-hour change")
+    tendencies: bool = network(Design.tendencies, "give the older frames as 6-hour changes")
+    qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
+    noise: int = Design.noise
+
+    @classmethod
+    def merge(cls, *tables: dict[str, Any], typed: dict[str, Any]) -> Self:
+        """Each table overrides those before it, and what the user typed overrides them all."""
+        flags: dict[str, Any] = {}
+        for table in [*tables, typed]:
+            if "epochs" in table:
+                flags["steps"] = None  # unless this table has that too
+            flags |= {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
+        if typed.get("low_memory") and not typed.keys() & {"batch_size", "accum"}:
+            flags |= dict(batch_size=1, accum=flags.get("batch_size", cls.batch_size) * flags.get("accum", cls.accum))
+        flags["depths"] = BACKBONES[flags.get("arch", cls.arch)].stages(flags.get("depths", cls.depths))
+        return cls(**flags)
+
+    def design(self) -> Design:
+        return Design(**{field.name: getattr(self, field.name) for field in fields(Design)})
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * self.accum
+
+    @property
+    def passes_per_step(self) -> int:
+        """How many forward passes each process makes. Together they keep the step's samples."""
+        if self.samples_per_step % WORLD:
+            raise UserError(f"{WORLD} processes cannot share --batch-size x --accum = {self.samples_per_step} samples")
+        share = self.samples_per_step // WORLD
+        return share // math.gcd(share, self.batch_size)
+
+
+TUNED = dict(
+    clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
+    optimizer="muon-all", cooldown=0.4,
+)  # fmt: skip
+ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
+ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
+DEMO = dict(dim=48, heads=3, steps=500, batch_size=4, accum=1, lr=1e-2)
+DEMO_ROLLOUT = dict(steps=80, lr=1e-3, val_every=1000)
+ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise"  # the design, less what weights fix
+
 SAVE_SECONDS = 25 * 60
 VALIDATION_SAMPLES = 64
+VALIDATED = "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}"
 MOST_SKIPPED = 10  # non-finite steps in a row
 LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the steps between tries of a larger one
 UPDATE_ELEMENTS = 2**27  # weights whose float32 gradients are alive at once
@@ -50,7 +142,7 @@ UPDATE_ELEMENTS = 2**27  # weights whose float32 gradients are alive at once
 # ---- The loss
 
 
-def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], uniform: bool = False) -> Tensor:
+def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], uniform: bool) -> Tensor:
     """A variable weighs 1 on levels, shared in proportion to pressure; 2 m temperature 1; others 0.1.
 
     With `uniform`, as FuXi has it, every channel weighs 1. An override NAME=W sets a variable's total.
@@ -70,15 +162,6 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
     return torch.tensor(weights, dtype=torch.float32)
 
 
-def fair_crps(errors: Tensor) -> Tensor:
-    """The CRPS from the members' errors (B, M, ...), unbiased at any M. For one member, the absolute error."""
-    members = errors.size(1)
-    score = errors.abs().mean(1)
-    for i in range(1, members):
-        score = score - (errors[:, :i] - errors[:, i : i + 1]).abs().sum(1) / (members * (members - 1))
-    return score
-
-
 class Loss(nn.Module):
     """Each channel's area-weighted error, in standard deviations; then a weighted sum over channels."""
 
@@ -87,9 +170,9 @@ class Loss(nn.Module):
         self.kind = kind
         self.scale = nn.Buffer(model.scale)
         self.area = nn.Buffer(torch.tensor(model.grid.area(), dtype=torch.float32))
-        weights = channel_weights(model.channels, overrides, uniform=model.design.arch == "fuxi")
+        weights = channel_weights(model.channels, overrides, model.backbone.equal_weights)
         self.weights = nn.Buffer(weights if kind in ("rmse", "crps") else weights / weights.sum())  # FuXi's are means
-        self.to(model.scale.device)
+        self.to(model.device)
 
     def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:
         """`truth` is (B, C, H, W). An ensemble's forecast has each sample's M members in a row: (B x M, C, H, W)."""
@@ -109,21 +192,24 @@ def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor, m
     return torch.stack([loss(*pair) for pair in zip(forecasts, future, strict=True)]).mean()
 
 
+Objective = Callable[[Forecaster, Loss, Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
+
+
 # ---- The schedule
 
 
-def learning_rate(args: Args, step: int, steps: int) -> float:
-    warmup = min(500, steps // 10) if args.warmup is None else args.warmup
+def learning_rate(settings: Settings, step: int, steps: int) -> float:
+    warmup = min(500, steps // 10) if settings.warmup is None else settings.warmup
     if step < warmup:
-        return args.lr * (step + 1) / warmup
+        return settings.lr * (step + 1) / warmup
     progress = (step - warmup) / (steps - warmup)
-    left = min(1, (1 - progress) / args.cooldown) if args.cooldown else (1 + math.cos(math.pi * progress)) / 2
-    return args.lr * (args.final_lr + (1 - args.final_lr) * left)
+    left = min(1, (1 - progress) / settings.cooldown) if settings.cooldown else (1 + math.cos(math.pi * progress)) / 2
+    return settings.lr * (settings.final_lr + (1 - settings.final_lr) * left)
 
 
-def horizon(args: Args, step: int, steps: int) -> int:
+def horizon(settings: Settings, step: int, steps: int) -> int:
     """How far a step rolls out: each length from the shortest to the longest has an equal share."""
-    shortest, longest = args.rollout
+    shortest, longest = settings.rollout
     return shortest + step * (longest - shortest + 1) // steps
 
 
@@ -134,37 +220,46 @@ def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
     return itertools.islice(itertools.chain.from_iterable(orders), skip, None)
 
 
-def samples_in(store: Store, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
-    """The row of each sample's last input. Targets lie in the period; with `inside`, so does the history."""
-    rows = store.rows(period)
-    rows = store.unbroken(rows[history - 1 if inside else 0 : max(0, len(rows) - ahead)], history - 1, ahead)
-    if not len(rows):
-        raise UserError(f"{period} has no {history + ahead} consecutive frames; give a longer --train or --val")
-    return rows
+def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterator[np.ndarray]:
+    """This process's micro-batches for the rest of the run, as (B, T) rows of the store."""
+    record, per_step = model.record, settings.samples_per_step
+    samples = store.samples(record.periods.train, model.history, settings.rollout[1])
+    order = shuffled(samples, settings.seed, skip=record.step * per_step)
+    for step in range(record.step, record.steps):
+        own = np.fromiter(order, int, per_step).reshape(WORLD, settings.passes_per_step, -1)[RANK]
+        yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
 
-# ---- The loop
+def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray | None:
+    """The (N, T) rows of samples from all over the validation period, if there is one; the same ones every time."""
+    if not model.record.periods.val:
+        return None
+    rows = store.samples(model.record.periods.val, model.history, ahead, inside=False)
+    return spread(rows, VALIDATION_SAMPLES)[:, None] + np.arange(1 - model.history, ahead + 1)
 
 
-def make_optimisers(model: Forecaster, args: Args, precision: torch.dtype) -> list[torch.optim.Optimizer]:
+# ---- One step
+
+
+def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtype) -> list[torch.optim.Optimizer]:
     """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest.
 
     The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the head.
     """
-    weights, device = dict(model.named_parameters()), model.scale.device
-    ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[args.optimizer]
+    weights, lr, decay = dict(model.named_parameters()), settings.lr, settings.weight_decay
+    ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[settings.optimizer]
     matrices = [name for name in weights if weights[name].ndim in ranks and ".head." not in name]
     rest = [weight for name, weight in weights.items() if name not in matrices]
-    adamw = torch.optim.AdamW(rest, args.lr, (0.9, 0.95), weight_decay=args.weight_decay, fused=device.type != "meta")
+    adamw = torch.optim.AdamW(rest, lr, (0.9, 0.95), weight_decay=decay, fused=model.device.type != "meta")
     if not matrices:
         return [adamw]
     groups: list[dict[str, Any]] = [
         dict(params=[weights[name] for name in matrices if "qkv" in name], split=3),
         dict(params=[weights[name] for name in matrices if "qkv" not in name]),
     ]
-    half_on_gpu = device.type == "cuda" and precision != torch.float32
-    dtype = torch.float16 if half_on_gpu else precision  # as fast there as bfloat16, and fine enough for the Gram form
-    return [Muon(groups, args.lr, args.weight_decay, dtype=dtype), adamw]
+    if model.device.type == "cuda" and precision == torch.bfloat16:
+        precision = torch.float16  # as fast there, and fine enough for Muon's Gram form
+    return [Muon(groups, lr, decay, dtype=precision), adamw]
 
 
 class Trainer:
@@ -174,45 +269,40 @@ class Trainer:
     weights are cast once a step, and a weight, its gradient and its momentum still take 12 bytes.
     """
 
-    def __init__(self, model: Forecaster, args: Args, objective: Objective | None = None) -> None:
-        device = pick_device(args.device)
-        precision = pick_precision(args.precision, device, model.design.dim)
-        if device.type == "cpu" and not args.low_memory:
-            reuse_freed_memory()
+    def __init__(self, model: Forecaster, settings: Settings, objective: Objective | None = None) -> None:
+        device = hardware.pick_device(settings.device)
+        precision = hardware.pick_precision(settings.precision, device, model.design.dim)
+        if device.type == "cpu" and not settings.low_memory:
+            hardware.reuse_freed_memory()
         for block in model.blocks:
-            block.recompute = bool(args.low_memory)
-        self.model, self.args, self.objective = model.to(device).train(), args, objective
-        if WORLD > 1:
-            for weight in model.parameters():
-                torch.distributed.broadcast(weight.detach(), 0)
-        self.working = model if precision == torch.float32 else copy.deepcopy(model).place(device, args.precision)
-        self.loss = Loss(model, args.loss, args.loss_weights)
-        self.optimisers = make_optimisers(model, args, precision)
+            block.recompute = settings.low_memory
+        self.model, self.settings, self.objective = model.to(device).train(), settings, objective
+        processes.share_weights(model.parameters())
+        self.working = model if precision == torch.float32 else copy.deepcopy(model).place(device, settings.precision)
+        self.loss = Loss(model, settings.loss, settings.loss_weights)
+        self.optimisers = make_optimisers(model, settings, precision)
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
-
-    def forward(self, frames: Tensor, times: Tensor, step: int) -> Tensor:
-        if self.objective:
-            return self.objective(self.working, self.loss, frames, times, step)
-        return rollout_loss(self.working, self.loss, frames, times, self.args.ensemble)
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
         """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
         self.working.zero_grad()
-        total, count = torch.zeros((), device=self.model.scale.device), micro_batches(self.args)
-        for _ in range(count):
-            loss = self.forward(*next(batches), step) / count
+        total, passes = torch.zeros((), device=self.model.device), self.settings.passes_per_step
+        for frames, times in itertools.islice(batches, passes):
+            if self.objective:
+                loss = self.objective(self.working, self.loss, frames, times, step) / passes
+            else:
+                loss = rollout_loss(self.working, self.loss, frames, times, self.settings.ensemble) / passes
             (loss * (self.loss_scale / WORLD)).backward()
             total += loss.detach()
-        if WORLD > 1:
-            sum_gradients(list(self.working.parameters()))
+        processes.sum_gradients(list(self.working.parameters()))
         gradients = [weight.grad for weight in self.working.parameters() if weight.grad is not None]
         return total, torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).norm() / self.loss_scale
 
     @torch.no_grad()
     def update(self, rate: float, norm: float) -> None:
         """Unscale and clip the gradient, step the optimisers and refresh the working weights, a few at a time."""
-        clipping = min(1.0, self.args.clip / (norm + 1e-6))
-        factor = torch.full((1,), clipping / self.loss_scale, device=self.model.scale.device)  # promotes to float32
+        clipping = min(1.0, self.settings.clip / (norm + 1e-6))
+        factor = torch.full((1,), clipping / self.loss_scale, device=self.model.device)  # promotes to float32
         pairs = zip(self.model.parameters(), self.working.parameters(), strict=True)
         pending = [(weight, working, working.grad) for weight, working in pairs if working.grad is not None]
         self.working.zero_grad()
@@ -240,316 +330,202 @@ class Trainer:
             self.loss_scale *= 2
         return too_large
 
+    @torch.no_grad()
+    def validate(self, store: Store, rows: np.ndarray) -> dict[str, float]:
+        model, size = self.working.eval(), self.settings.batch_size
+        totals = torch.zeros(2, device=model.device)
+        for frames, times in store.batches((rows[i : i + size] for i in range(0, len(rows), size)), model.device):
+            latest, *future = frames[:, model.history - 1 :].unbind(1)
+            persistence = torch.stack([self.loss(latest, truth) for truth in future]).mean()
+            forecast = rollout_loss(model, self.loss, frames, times, self.settings.ensemble)
+            totals += len(frames) * torch.stack([forecast, persistence])
+        model.train()
+        return dict(zip(("val_loss", "val_persistence"), (totals / len(rows)).tolist(), strict=True))
 
-def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
-    """Sum over processes, in place. A layer that all of them dropped keeps no gradient, as with one process."""
-    used = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32, device=weights[0].device)
-    torch.distributed.all_reduce(used)
-    for weight in itertools.compress(weights, used.tolist()):
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        torch.distributed.all_reduce(weight.grad)
+    def save(self, out: Path) -> None:
+        if RANK == 0:
+            if not all(weight.isfinite().all() for weight in self.model.parameters()):
+                raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
+            states = [optimiser.state_dict() for optimiser in self.optimisers]
+            save(self.model, out / "resume.pt", optimisers=states, loss_scale=self.loss_scale)
+            save(self.model, out / "model.pt")
+        processes.wait_for_all()  # torchrun kills them all soon after one has exited
 
-
-def mean_over_processes(values: Tensor) -> Tensor:
-    if WORLD > 1:
-        torch.distributed.all_reduce(values)
-    return values / WORLD
-
-
-def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray:
-    """The (N, T) rows of samples from all over the validation period; the same ones every time."""
-    rows = samples_in(store, Period.parse(model.info["periods"]["val"]), model.history, ahead, inside=False)
-    return spread(rows, VALIDATION_SAMPLES)[:, None] + np.arange(1 - model.history, ahead + 1)
-
-
-@torch.no_grad()
-def validate(model: Forecaster, loss: Loss, store: Store, rows: np.ndarray, args: Args) -> dict[str, float]:
-    device = model.scale.device
-    totals = torch.zeros(2, device=device)
-    model.eval()
-    for frames, times in store.batches(np.split(rows, range(args.batch_size, len(rows), args.batch_size)), device):
-        latest, *future = frames[:, model.history - 1 :].unbind(1)
-        persistence = torch.stack([loss(latest, truth) for truth in future]).mean()
-        totals += len(frames) * torch.stack([rollout_loss(model, loss, frames, times, args.ensemble), persistence])
-    model.train()
-    return dict(zip(("val_loss", "val_persistence"), (totals / len(rows)).tolist(), strict=True))
+    def restore(self, out: Path) -> None:
+        saved = read_checkpoint(out / "resume.pt")
+        for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+        if self.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
+            self.loss_scale = saved["loss_scale"]
 
 
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Turn the first Ctrl-C or SIGTERM into an entry in a list, so that the step can end and be saved."""
-    requests: list[int] = []
-
-    def note(signum: int, _: object) -> None:
-        requests.append(signum)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C stops at once
-
-    before = {signum: signal.signal(signum, note) for signum in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield requests
-    finally:
-        for signum, handler in before.items():
-            signal.signal(signum, handler)
+# ---- The loop
 
 
-@contextmanager
-def open_log(path: Path, step: int) -> Iterator[csv.DictWriter]:
-    """Open log.csv for the rows after `step`, dropping any that were written since the last save."""
-    if RANK == 0:
-        kept = path.read_text().splitlines(keepends=True)[1 : step + 1] if path.exists() else []
-        with atomic(path) as partial:
-            partial.write_text(LOG_HEADER + "".join(kept))
-    with open(path if RANK == 0 else os.devnull, "a", buffering=1) as file:
-        yield csv.DictWriter(file, LOG_HEADER.strip().split(","), lineterminator="\n")
-
-
-def requests(samples: np.ndarray, history: int, args: Args, first: int, steps: int) -> Iterator[np.ndarray]:
-    """This process's micro-batches from step `first` on, as (B, T) rows of the store."""
-    per_step = args.batch_size * args.accum
-    order = shuffled(samples, args.seed, skip=first * per_step)
-    for step in range(first, steps):
-        own = np.fromiter(order, int, per_step).reshape(WORLD, micro_batches(args), -1)[RANK]
-        yield from own[..., None] + np.arange(1 - history, horizon(args, step, steps) + 1)
-
-
-def micro_batches(args: Args) -> int:
-    """How many forward passes each process makes in a step. Together they keep the effective batch."""
-    share, left = divmod(args.batch_size * args.accum, WORLD)
-    if left:
-        raise UserError(
-            f"{WORLD} processes cannot share --batch-size x --accum = {args.batch_size * args.accum} samples"
-        )
-    return share // math.gcd(share, args.batch_size)
-
-
-def announce(model: Forecaster, store: Store, args: Args, precision: torch.dtype) -> None:
-    info, kind = model.info, str(precision).removeprefix("torch.")
-    synthetic = f" ({SYNTHETIC})" * store.synthetic
-    print(
-        f"data: {store.path}, {store.grid}, {len(model.channels)} channels and {len(model.statics)} static{synthetic}"
-    )
-    print("periods:", ", ".join(f"{name} {period or 'none'}" for name, period in info["periods"].items()))
-    print(f"device: {model.scale.device}{f' x {WORLD}' * (WORLD > 1)}, {kind}" + ", compiled" * args.compile)
+def announce(model: Forecaster, store: Store, settings: Settings, compiled: bool) -> None:
+    contents = f"{store.grid}, {len(model.channels)} channels and {len(model.statics)} static"
+    device = f"{model.device} x {WORLD}" if WORLD > 1 else model.device
+    print(marked(f"data: {store.path}, {contents}", store.synthetic))
+    print("periods:", ", ".join(f"{name} {part or 'none'}" for name, part in model.record.periods._asdict().items()))
+    print(f"device: {device}, {hardware.precision_name(model.precision)}" + (", compiled" if compiled else ""))
     print(f"model: {model.design.arch}, {model.size():,} parameters")
-    print(f"run: {args.out}, {info['steps']:,} steps of {args.batch_size * args.accum} samples", flush=True)
+    print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 
-def fit(model: Forecaster, store: Store, args: Args, objective: Objective | None = None) -> None:
+def fit(model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None) -> None:
     """Train from the step that the model has reached. `objective` replaces `rollout_loss`."""
-    out, info, per_step = Path(args.out), model.info, args.batch_size * args.accum
-    samples = samples_in(store, Period.parse(info["periods"]["train"]), model.history, args.rollout[1])
-    validation = validation_rows(model, store, args.rollout[1]) if info["periods"]["val"] else None
-    first = info["step"]
-    steps = info["steps"] = args.steps or math.ceil(args.epochs * len(samples) / per_step)
-    trainer = Trainer(model, args, objective)
-    passes = 3 * (steps - first) * micro_batches(args) * sum(args.rollout) / 2  # a backward pass counts as two
-    args.compile = trainer.working.speed_up(args.compile, passes, args.batch_size * args.ensemble)
-    announce(model, store, args, trainer.working.precision)
+    out, record, per_step = Path(settings.out), model.record, settings.samples_per_step
+    first, steps = record.step, record.steps
+    validation = validation_rows(model, store, settings.rollout[1])
+    val_every = settings.val_every or min(math.ceil(steps / 5), 1000)
+    trainer = Trainer(model, settings, objective)
+    passes = 3 * (steps - first) * settings.passes_per_step * sum(settings.rollout) / 2  # a backward one counts as two
+    compiled = trainer.working.speed_up(settings.compile, passes, settings.batch_size * settings.ensemble)
+    announce(trainer.working, store, settings, compiled)
     if first:
         print(f"resuming from step {first}", flush=True)
-        saved = read_checkpoint(out / "resume.pt")
-        for optimiser, state in zip(trainer.optimisers, saved["optimisers"], strict=True):
-            optimiser.load_state_dict(state)
-        if trainer.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
-            trainer.loss_scale = saved["loss_scale"]
+        trainer.restore(out)
 
-    def save_run() -> None:
-        if RANK == 0:
-            if not all(weight.isfinite().all() for weight in model.parameters()):
-                raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
-            states = [optimiser.state_dict() for optimiser in trainer.optimisers]
-            save(model, out / "resume.pt", optimisers=states, loss_scale=trainer.loss_scale)
-            save(model, out / "model.pt")
-        if WORLD > 1:  # torchrun kills all the processes soon after one has exited
-            torch.distributed.barrier()
-
-    batches = store.batches(requests(samples, model.history, args, first, steps), model.scale.device)
-    val_every = args.val_every or min(math.ceil(steps / 5), 1000)
+    batches = store.batches(training_rows(model, store, settings), model.device)
     bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
     in_a_row, saved_at = 0, time.monotonic()
-
-    with open_log(out / "log.csv", first) as log, stop_requests() as stop, bar:
+    with runs.open_log(out / "log.csv", first) as log, processes.stop_requests() as stops, bar:
         for step in range(first, steps):
-            began, waited, rate = time.monotonic(), store.waited, learning_rate(args, step, steps)
-            torch.manual_seed(seed_from(args.seed, step, RANK))
-            loss, norm = trainer.gradient(batches, step)
-            agreed = mean_over_processes(torch.stack([loss, norm, torch.full_like(loss, len(stop))]))
-            value, size, stopping = agreed.tolist()  # the step's one wait for the device
-            if math.isfinite(value + size):
-                trainer.update(rate, size)
+            began, waited, rate = time.monotonic(), store.waited, learning_rate(settings, step, steps)
+            torch.manual_seed(seed_from(settings.seed, step, RANK))
+            results = trainer.gradient(batches, step)
+            overdue = float(time.monotonic() - saved_at > SAVE_SECONDS)
+            loss, norm, stopping, overdue = processes.mean(*results, len(stops), overdue)  # the step's one wait
+            finite = math.isfinite(loss + norm)
+            if finite:
+                trainer.update(rate, norm)
                 in_a_row = 0
-            if not trainer.overflowed(step, value, size) and not math.isfinite(value + size):
-                in_a_row, info["skipped"] = in_a_row + 1, info["skipped"] + 1
-                bar.write(f"step {step + 1}: skipped, as its loss or gradient is not finite ({info['skipped']} so far)")
+            if not trainer.overflowed(step, loss, norm) and not finite:
+                in_a_row += 1
+                record.skipped += 1
+                bar.write(f"step {step + 1}: skipped, as its loss or gradient is not finite ({record.skipped} so far)")
                 if in_a_row >= min(MOST_SKIPPED, steps):
                     raise UserError(f"{in_a_row} steps in a row were not finite; start again with a lower --lr")
 
             done, seconds = step + 1, time.monotonic() - began
-            info.update(step=done, seconds=info["seconds"] + seconds * WORLD)
-            row = dict(step=done, samples=done * per_step, seconds=round(info["seconds"], 3), lr=rate, loss=value)
-            row |= dict(horizon=horizon(args, step, steps), grad_norm=size, skipped=info["skipped"])
+            record.step, record.seconds = done, record.seconds + seconds * WORLD
             waiting = (store.waited - waited) / seconds
             disk = f", {waiting:.0%} waiting for the disk" if waiting > 0.1 else ""
-            bar.set_postfix_str(f"loss {value:.4f}, {per_step / seconds:.1f} samples/s{disk}", refresh=False)
+            bar.set_postfix_str(f"loss {loss:.4f}, {per_step / seconds:.1f} samples/s{disk}", refresh=False)
             bar.update()
+            row = dict(step=done, samples=done * per_step, seconds=round(record.seconds, 3), lr=rate, loss=loss)
+            row |= dict(horizon=horizon(settings, step, steps), grad_norm=norm, skipped=record.skipped)
             if validation is not None and RANK == 0 and (done % val_every == 0 or done == steps):
-                row |= validate(trainer.working, trainer.loss, store, validation, args)
-                bar.write(
-                    "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}".format(**row)
-                )
+                row |= trainer.validate(store, validation)
+                bar.write(VALIDATED.format(**row))
             log.writerow(row)
             if stopping or done == steps:
                 break
-            if (args.save_every and done % args.save_every == 0) or time.monotonic() - saved_at > SAVE_SECONDS:
-                save_run()
+            if overdue or (settings.save_every and done % settings.save_every == 0):
+                trainer.save(out)
                 saved_at = time.monotonic()
-        save_run()
-    if info["step"] < steps:
-        raise SystemExit(f"stopped and saved at step {info['step']}; continue with --resume --out {out}")
+        trainer.save(out)
+    if not record.finished:
+        raise SystemExit(f"stopped and saved at step {record.step}; continue with --resume --out {out}")
     print(f"saved {out / 'model.pt'}")
 
 
 # ---- Setting a run up
 
 
-def check_memory(design: Design, store: Store, args: Args) -> None:
+def check_memory(design: Design, store: Store, settings: Settings) -> None:
     """Refuse a run that plainly cannot fit, by a low estimate of what it needs."""
-    device = pick_device(args.device)
+    device = hardware.pick_device(settings.device)
     with torch.device("meta"):
         model = Forecaster(design, store.grid, store.channels, store.statics)
-    tokens = [math.prod(module.shape) for module in model.modules() if isinstance(module, Windows)]
-    half = pick_precision(args.precision, device, design.dim) != torch.float32
-    batch = args.batch_size * args.accum // WORLD // micro_batches(args) * args.ensemble
-    activations = (max if args.low_memory else sum)(tokens) * design.dim * batch * (40 if half else 80)
-    need = model.size() * (16 if args.optimizer == "adamw" else 12) + activations  # weights, gradients, moments
-    have = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else physical_memory()
-    if need > have:
-        raise UserError(
-            f"{model.size():,} parameters at this batch size need over {need / 2**30:.0f} GiB, "
-            f"and {device} has {have / 2**30:.0f}; {LESS_MEMORY}"
-        )
+    state = model.size() * (16 if settings.optimizer == "adamw" else 12)  # weights, gradients and moments
+    tokens = max(model.tokens(), default=0) if settings.low_memory else sum(model.tokens())
+    tokens *= settings.samples_per_step // WORLD // settings.passes_per_step * settings.ensemble
+    activations = 20 * tokens * design.dim * hardware.pick_precision(settings.precision, device, design.dim).itemsize
+    hardware.check_fits(state + activations, device, f"{model.size():,} parameters at this batch size", LESS_MEMORY)
 
 
-def build(design: Design, store: Store, args: Args, parent: Forecaster | None = None) -> Forecaster:
-    """A new forecaster for a store, with random weights, the training period's statistics and its `info`."""
-    periods = inherited_periods(parent, store, args) if parent else split(store, args.train, args.val)
-    assert periods["train"]
-    samples_in(store, periods["train"], 1, 1)  # the statistics need at least one 6-hour change
-    check_memory(design, store, args)
-    torch.manual_seed(args.seed)
+def build(design: Design, store: Store, settings: Settings, parent: Forecaster | None = None) -> Forecaster:
+    """A new forecaster for a store, with random weights, the training period's statistics and its record."""
+    train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
+    if parent:
+        periods = lineage.inherited_periods(parent, store, train, val, rollouts=settings.rollout[1] > 1)
+    else:
+        periods = split(store.times, train, val)
+    samples = store.samples(periods.train, BACKBONES[design.arch].history, settings.rollout[1])
+    steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
+    check_memory(design, store, settings)
+
+    torch.manual_seed(settings.seed)
     model = Forecaster(design, store.grid, store.channels, store.statics)
-    for buffer, values in zip((model.mean, model.std), store.statistics(periods["train"]), strict=True):
+    mean, std = store.statistics(periods.train)
+    for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):
         buffer.copy_(torch.from_numpy(values)[:, None, None])
-    model.change.copy_(torch.from_numpy(store.typical_change(periods["train"]))[:, None, None])
     model.static.copy_(torch.from_numpy(store.static))
-    settings = {flag: value for flag, value in vars(args).items() if flag not in FREE_ON_RESUME}
-    earlier: dict[str, Any] = (
-        parent.info if parent else dict(trained_on=[], earlier_seconds=0.0, seconds=0.0, student=False)
-    )
-    model.info = dict(
-        store=str(store.path.resolve()),
-        fingerprint=store.fingerprint(store.rows(periods["train"])),
-        synthetic=store.synthetic,
-        periods={name: period and str(period) for name, period in periods.items()},
-        trained_on=[*earlier["trained_on"], str(periods["train"])],
-        settings=settings,
-        pretraining=earlier.get("pretraining", settings),
-        student=earlier["student"],
-        earlier_seconds=earlier["earlier_seconds"] + earlier["seconds"],
-        seconds=0.0,
-        step=0,
-        skipped=0,
-    )
+    flags = {name: value for name, value in vars(settings).items() if name not in runs.FREE_ON_RESUME}
+    model.record = lineage.new_record(store, periods, flags, steps, parent.record if parent else None)
     return model
 
 
-def inherited_periods(parent: Forecaster, store: Store, args: Args) -> dict[str, Period | None]:
-    """The parent's periods, where the flags and the store leave them standing; otherwise the defaults."""
-    old = {name: text and store.part(Period.parse(text)) for name, text in parent.info["periods"].items()}
-    train = store.period(args.train) if args.train else old["train"]
-    if not train:
-        return split(store, None, args.val)
-    if not args.train and args.rollout[1] > 1:  # the paper fine-tunes on the latest years only
-        recent = Period.parse("2009:2019" if parent.design.patch == 1 else "2007:2019")
-        if train.first < recent.first and train.last > recent.last - 24:
-            train = store.part(Period(recent.first, train.last)) or train
-    val = args.val or (str(old["val"]) if old["val"] and not train.overlaps(old["val"]) else None)
-    periods = split(store, str(train), val)
-    if old["test"] and not old["test"].overlaps(train) and not old["test"].overlaps(periods["val"]):
-        periods["test"] = old["test"]
-    return periods
+def scratch_settings(kind: Any, typed: dict[str, Any], demo: bool = False) -> Any:
+    """The settings of a model with no parent."""
+    backbone = BACKBONES[typed.get("arch", Design.arch)]
+    for flag in typed.keys() & backbone.ignores:
+        raise UserError(f"{as_typed(flag, typed[flag])} does not apply to --arch {typed['arch']}")
+    recipe = typed.get("recipe", "tuned" if demo else "paper")
+    return kind.merge(
+        backbone.defaults,
+        TUNED if recipe == "tuned" else {},
+        ENSEMBLE if "ensemble" in typed else {},
+        DEMO | backbone.demo if demo else {},
+        typed=typed | dict(recipe=recipe),
+    )
 
 
-def from_scratch(args: Args) -> tuple[Forecaster, Store]:
-    if not args.data and not Path(DEFAULT_STORE).exists():
+def from_scratch(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
+    demo = "data" not in typed and not Path(DEFAULT_STORE).exists()
+    if demo:
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
-        flags.fill(args, flags.DEMO_FUXI if args.arch == "fuxi" else {}, flags.DEMO)
-        args.data = toy.cached()
-    store = Store(args.data or DEFAULT_STORE)
-    return build(flags.default_design(args), store, args), store
+    settings = scratch_settings(Settings, typed, demo)
+    store = Store(toy.cached() if demo else settings.data or DEFAULT_STORE)
+    return build(settings.design(), store, settings), store, settings
 
 
-def fine_tuned(args: Args) -> tuple[Forecaster, Store]:
-    parent = load(args.init_from)
-    store = Store(args.data or parent.info["store"])
-    model = build(flags.fine_tuning_design(args, parent, store), store, args, parent)
-    adapt(parent, model)
-    return model, store
-
-
-@contextmanager
-def run_folder(args: Args) -> Iterator[None]:
-    """Choose --out and keep other runs out of it. Under torchrun, also join the other processes."""
-    if args.resume and not args.out:
-        raise UserError("--resume needs --out, the run's folder")
-    names = (RUNS / (time.strftime("%Y%m%d-%H%M%S") + f"-{i}" * bool(i)) for i in itertools.count())
-    args.out = args.out or str(next(name for name in names if not name.exists()))
-    with ExitStack() as stack:
-        if WORLD > 1:
-            if cuda := args.device != "cpu" and torch.cuda.device_count() > 0:
-                args.device = str(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
-                torch.cuda.set_device(args.device)
-            torch.distributed.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=1))  # for saves
-            stack.callback(torch.distributed.destroy_process_group)
-            chosen = [args.out]
-            torch.distributed.broadcast_object_list(chosen)  # the others' clocks may name another folder
-            args.out = chosen[0]
-        stack.enter_context(locked(Path(args.out)) if RANK == 0 else redirect_stdout(None))
-        yield
-
-
-def resumed(args: Args) -> tuple[Forecaster, Store] | None:
-    """The run in --out with its own settings, if there is one to resume. Never lets a run be overwritten."""
-    held = [name for name in ("resume.pt", "model.pt", "log.csv") if Path(args.out, name).exists()]
-    if held == ["log.csv"] and Path(args.out, "log.csv").read_text() == LOG_HEADER:
-        held = []  # it failed before its first step
-    if held and not args.resume:
-        raise UserError(f"{args.out} already holds a run; continue it with --resume, or choose another --out")
-    if "resume.pt" not in held:
-        if "model.pt" in held:
-            raise UserError(f"{args.out} has no resume.pt; use --init-from {args.out} with another --out")
-        return None
-    model = load(Path(args.out, "resume.pt"))
-    settings = model.info["settings"]
-    if ("student_blocks" in settings) != ("student_blocks" in args):
-        raise UserError(f"resume {args.out} with the script that began it, train.py or distill.py")
-    for flag, value in settings.items():
-        if (given := getattr(args, flag, None)) not in (None, value):
-            raise UserError(f"{args.out} began with {flags.as_typed(flag, value)}, not {flags.as_typed(flag, given)}")
-    vars(args).update(settings)
-    store = Store(args.data or model.info["store"])
-    if store.fingerprint(store.rows(Period.parse(model.info["periods"]["train"]))) != model.info["fingerprint"]:
-        raise UserError(f"{store.path} is not the store that {args.out} began with; name that one with --data")
-    model.info["store"] = str(store.path.resolve())
-    return model, store
+def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
+    parent = load(typed["init_from"])
+    store, rate = Store(typed.get("data", parent.record.store)), parent.record.pretraining["lr"]
+    rollouts = typed.get("rollout", Settings.rollout)[1] > 1
+    members = typed.get("ensemble", parent.record.settings["ensemble"])
+    settings = Settings.merge(
+        lineage.inherited_flags(parent, store),
+        dict(epochs=1, lr=rate / 10),
+        ENSEMBLE | dict(ensemble=members, lr=rate / 5) if members > 1 else {},
+        ROLLOUT | dict(lr=rate / 100) if rollouts else {},  # the paper starts from pretraining's last rate
+        DEMO_ROLLOUT if rollouts and parent.record.synthetic else {},
+        typed=typed,
+    )
+    for flag, own in vars(parent.design).items():
+        if flag not in ADJUSTABLE and getattr(settings, flag) != own:
+            raise UserError(f"{settings.init_from} has {as_typed(flag, own)}, which its weights fix; leave that out")
+    if settings.recipe not in (None, parent.record.pretraining["recipe"]):
+        raise UserError(f"{settings.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
+    model = build(settings.design(), store, settings, parent)
+    lineage.adapt(parent, model)
+    return model, store, settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = flags.parse(flags.train_flags(__doc__), argv)
-    with run_folder(args):
-        fit(*(resumed(args) or (fine_tuned(args) if args.init_from else from_scratch(args))), args)
+    typed = cli.parse_flags(Settings, __doc__, argv)
+    with runs.run_folder(typed) as out:
+        typed["out"] = out
+        if runs.has_begun(out, typed.get("resume", False)):
+            model, store, settings = runs.resumed(Settings, typed)
+        elif "init_from" in typed:
+            model, store, settings = fine_tuned(typed)
+        else:
+            model, store, settings = from_scratch(typed)
+        fit(model, store, settings)
 
 
 if __name__ == "__main__":
-    command(main)
+    cli.command(main)

@@ -17,8 +17,11 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from data import STEP, Channel, Grid, append, create_store, hours, locked
-from model import legendre
+from data import append, create_store
+from support.files import locked
+from support.grids import Grid, legendre
+from support.periods import STEP, hours
+from support.variables import Channel
 
 CACHE = Path("datasets/toy")
 DEGREE, ROWS, COLUMNS = 21, 32, 64  # the grid is fine enough for products to have no aliasing

@@ -1,22 +1,23 @@
-"""The `nano-otter` command of an installed copy: `nano-otter train ...` is `python train.py ...`."""
+"""nanoOtter as an installed package: the names for Python, and the `nano-otter` command."""
 
 import importlib
 import sys
-from pathlib import Path
 
+from forecast import forecast
+from model import Design, load
+from support.cli import command
+from support.errors import UserError
+
+__all__ = ["Design", "UserError", "forecast", "load"]
 SCRIPTS = "data", "train", "distill", "evaluate", "forecast", "plot", "bench"
 
 
 def main() -> None:
+    """`nano-otter train ...` is `python train.py ...`."""
     script = sys.argv[1] if len(sys.argv) > 1 else ""
     if script not in SCRIPTS:
         asked = script in ("-h", "--help")
         print(f"usage: nano-otter {'|'.join(SCRIPTS)} [--help] ...", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    sys.path.insert(0, str(Path(__file__).parent))  # the scripts import each other by their plain names
     sys.argv[:2] = [f"nano-otter {script}"]
-    importlib.import_module("data").command(importlib.import_module(script).main)
-
-
-if __name__ == "__main__":
-    main()
+    command(importlib.import_module(f"nano_otter.{script}").main)

@@ -1,25 +1,17 @@
 """What this machine can do: its devices, the precision that they multiply fastest, and whether it can compile."""
 
-import argparse
 import ctypes
+import os
 import platform
 import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from data import UserError
-
-PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-def device_flags(add: Callable[..., object]) -> None:
-    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", choices=list(PRECISIONS), help="of the backbone (half, where the hardware multiplies that)")
-    add("--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on CUDA, for work that repays it)")
+from support.errors import UserError, first_line
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -29,6 +21,8 @@ def pick_device(name: str | None) -> torch.device:
     if name and name not in known:
         raise UserError(f"there is no device {name!r} here; --device may be {', '.join(known)}")
     device = torch.device(name or ("cuda" if cards else "cpu"))
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun gives each process a card
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
         try:  # a card is counted even if the driver is too old, or this build of torch has no code for it
             with warnings.catch_warnings(action="ignore"):
@@ -41,14 +35,10 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 def pick_precision(name: str | None, device: torch.device, width: int) -> torch.dtype:
     """The precision of this name, or by default the fastest for a network of this width."""
     if name:
-        return PRECISIONS[name]
+        return getattr(torch, name)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
     if platform.machine() == "aarch64":
@@ -56,6 +46,29 @@ def pick_precision(name: str | None, device: torch.device, width: int) -> torch.
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native and width >= 256 else torch.float32  # in a narrow network, casts eat the gain
+
+
+def precision_name(precision: torch.dtype) -> str:
+    return str(precision).removeprefix("torch.")
+
+
+def memory(device: torch.device | None = None) -> int:
+    """The bytes that a GPU has, or else the machine."""
+    if device and device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_fits(need: float, device: torch.device, what: str, advice: str) -> None:
+    if need > (have := memory(device)):
+        raise UserError(f"{what} need over {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}; {advice}")
+
+
+def should_compile(asked: bool | None, device: torch.device, layer_sizes: Sequence[int], passes: float) -> bool:
+    """Yes if asked or, by default, if this many passes on a GPU repay a minute of compiling; and if it works."""
+    saving = sum(max(4e-11 * size, 2e-4) for size in layer_sizes)  # seconds: of memory traffic, or else of launches
+    repays = device.type == "cuda" and passes * saving > 60
+    return (repays if asked is None else asked) and can_compile(device)
 
 
 def can_compile(device: torch.device) -> bool:

@@ -1,0 +1,236 @@
+"""Fields to frames: choosing the channels, and merging many files into whole frames, a block of times at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from formats.fields import ALIASES, AXES, Field, check_values
+from support.errors import UserError, listed
+from support.grids import Grid
+from support.periods import STEP, Period, dates, list_times, spread
+from support.variables import OTTER_LEVELS, VARIABLES, Channel, is_named, otter_channels
+
+BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
+PROBES = 32  # frames that must all have NaN before a channel is given up
+
+
+def regridder(source: Grid, target: Grid) -> Callable[[np.ndarray], np.ndarray]:
+    """Conservative regridding: a new cell is the mean of the old ones, weighted by the area that they share."""
+    if source.matches(target):
+        return lambda values: values
+
+    def shared(old: np.ndarray, new: np.ndarray) -> np.ndarray:  # from the cells' edges
+        return (np.minimum(new[1:, None], old[1:]) - np.maximum(new[:-1, None], old[:-1])).clip(0)
+
+    old, new = (g.lon[0] + (np.arange(len(g.lon) + 1) - 0.5) * 360 / len(g.lon) for g in (source, target))
+    overlaps = shared(source.edges(), target.edges()), np.sum([shared(old + lap, new) for lap in (-360, 0, 360)], 0)
+    rows, columns = (overlap / overlap.sum(1, keepdims=True) for overlap in overlaps)
+    return lambda values: (rows @ values @ columns.T).astype(np.float32)
+
+
+def disagree(a: np.ndarray, b: np.ndarray, packing: float) -> bool:
+    """Whether two copies of a map differ by more than a file's `packing` step and the archive's 16 bits."""
+    return bool(np.abs(a - b).max() > packing + np.ptp(a) / 2**14 + 1e-6 * np.abs(a).max())
+
+
+class Reader:
+    """Merges fields into frames of some channels, on `grid` or, if that is None, on the one that they share."""
+
+    def __init__(self, fields: Sequence[Field], channels: Sequence[Channel], grid: Grid | None) -> None:
+        self.channels = list(channels)
+        column = {channel: i for i, channel in enumerate(channels)}
+        self.uses: dict[Field, dict[int, int]] = {}  # a field's levels to their columns in a frame
+        for field in fields:
+            if uses := {level: column[c] for level, c in enumerate(field.channels()) if c in column}:
+                self.uses[field] = uses
+        first = next(iter(self.uses))
+        self.grid = grid or first.grid
+        for field in self.uses:
+            field.to_si()
+            if other := set(field.array.dims) - set(AXES):
+                raise UserError(
+                    f"{field.source}: {field.name} has an unknown axis, {other.pop()}; leave it out with --vars"
+                )
+            if field.name in VARIABLES and (VARIABLES[field.name].kind == "upper") == (field.levels == [None]):
+                cause = "has no pressure level; add a level coordinate" if field.levels == [None] else "has levels"
+                raise UserError(f"{field.source}: {field.name} {cause}")
+            if not grid and not field.grid.matches(first.grid):
+                grids = " and ".join(f"{f.source} is on {f.grid.describe()}" for f in (first, field))
+                raise UserError(f"the files are on different grids: {grids}; give --grid to bring them to one")
+        self.packing = np.zeros(len(channels))  # twice the coarsest int16 step that any file has for a channel
+        for field, uses in self.uses.items():
+            step = 2 * abs(field.encoding.get("scale_factor", 0)) * field.to_si()[0]
+            np.maximum.at(self.packing, list(uses.values()), step)
+        spans = [
+            (f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None
+        ]
+        self.spans = np.array(spans).reshape(-1, 2)
+
+    def maps(self, field: Field, steps: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """A field's maps that are free of NaN, as (step, column, values)."""
+        levels, columns = list(self.uses[field]), list(self.uses[field].values())
+        regrid = regridder(field.grid, self.grid)
+        size = max(1, BLOCK_BYTES // (4 * len(levels) * math.prod(field.grid.shape)))
+        for i in range(0, len(steps), size):
+            part = steps[i : i + size]
+            values = field.read(part, levels)
+            for t, level in np.argwhere(check_values(values, [self.channels[c] for c in columns], field.source)):
+                yield part[t], columns[level], regrid(values[t, level])
+
+    def static(self) -> dict[Channel, np.ndarray]:
+        """For a reader of static fields: each one's map, unless it has NaN."""
+        found: dict[int, tuple[np.ndarray, str]] = {}
+        for field in self.uses:
+            for _, column, values in self.maps(field, np.unique([0, field.array.sizes.get("time", 1) - 1])):
+                first, source = found.setdefault(column, (values, field.source))
+                if disagree(first, values, self.packing[column]):
+                    raise UserError(f"the static field {field.name} differs between {source} and {field.source}")
+            field.close()
+        return {self.channels[column]: found[column][0] for column in sorted(found)}
+
+    def held(self, period: Period | None) -> dict[Channel, np.ndarray]:
+        """The times at 00, 06, 12 and 18 UTC for which the files have each channel."""
+        parts: dict[Channel, list[np.ndarray]] = defaultdict(list)
+        hourly: dict[Channel, list[np.ndarray]] = defaultdict(list)
+        for field, uses in self.uses.items():
+            assert field.times is not None
+            for column in uses.values():
+                (hourly if field.hourly else parts)[self.channels[column]].append(field.times)
+        for channel, pieces in hourly.items():
+            times = np.unique(np.concatenate(pieces))
+            ends = times[(times % STEP == 0) & (period.holds(times) if period else True)]
+            there = np.isin(ends[:, None] - np.arange(2 * STEP), times)
+            whole = there[:, :STEP].all(1)
+            begins = (np.diff(there.astype(int)) <= 0).all(1)  # the record begins within these 6 hours
+            if len(ends) and (not whole.any() or not (whole | begins).all()):
+                end = dates(ends[np.argmin(whole | (begins & whole.any()))])
+                raise UserError(
+                    f"{channel.name} is summed from hourly totals, but the 6 hours up to {end} are not all there; "
+                    "download every hour, or leave it out with --vars"
+                )
+            parts[channel].append(ends[whole])
+        held = {channel: np.unique(np.concatenate(parts[channel])) for channel in self.channels}
+        return {c: t[(t % STEP == 0) & (period.holds(t) if period else True)] for c, t in held.items()}
+
+    def read(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The frames at some sorted times, and which of their (time, channel) maps were found free of NaN."""
+        summed = (times[:, None] - np.arange(STEP)).ravel()
+        near = (self.spans[:, 1] > times[0] - STEP) & (self.spans[:, 0] <= times[-1])
+        fields = [field for field, is_near in zip(self.uses, near, strict=True) if is_near]
+
+        def fetch(field: Field) -> Iterator[tuple[int, int, np.ndarray]]:
+            steps = np.flatnonzero(np.isin(np.asarray(field.times), summed if field.hourly else times))
+            return self.maps(field, steps) if len(steps) else iter(())
+
+        frames = np.empty((len(times), len(self.channels), *self.grid.shape), np.float32)
+        found = np.zeros(frames.shape[:2], bool)
+        row = {int(time): i for i, time in enumerate(times)}
+        origin: dict[tuple[int, int, bool], tuple[bool, str]] = {}  # whether a map is ERA5T, and its file
+        single_hours: dict[tuple[int, int, bool], np.ndarray] = {}
+        with ThreadPoolExecutor(16) as pool:
+            remote = any("://" in field.source for field in fields)
+            results = pool.map(lambda field: list(fetch(field)), fields) if remote else map(fetch, fields)
+            for field, maps in zip(fields, results, strict=True):
+                assert field.times is not None
+                for step, column, values in maps:
+                    when, preliminary = int(field.times[step]), bool(field.preliminary[step])
+                    key = when, column, field.hourly
+                    kept = single_hours.setdefault(key, values.copy()) if field.hourly else frames[row[when], column]
+                    if key not in origin or origin[key][0] > preliminary:
+                        kept[:], origin[key] = values, (preliminary, field.source)
+                    elif origin[key][0] == preliminary and disagree(kept, values, self.packing[column]):
+                        raise UserError(
+                            f"{origin[key][1]} and {field.source} disagree on {self.channels[column]} at "
+                            f"{dates(when)}; remove one of them"
+                        )
+        for field in fields:
+            field.close()
+        for when, column, hourly in origin:
+            parts = [(when - hour, column, True) for hour in range(STEP)]
+            if not hourly:
+                found[row[when], column] = True
+            elif when in row and all(part in single_hours for part in parts):
+                frames[row[when], column] = np.sum([single_hours[part] for part in parts], 0)
+                found[row[when], column] = True
+        return frames, found
+
+    def blocks(self, times: np.ndarray) -> list[np.ndarray]:
+        """Split times into blocks that fit in memory. For Zarr they end where chunks do, so each is read once."""
+        size = min(max(1, BLOCK_BYTES // (4 * len(self.channels) * math.prod(self.grid.shape))), 1024)
+        field, position = next(iter(self.uses)), np.arange(len(times))
+        if "chunks" in field.encoding and "time" in field.array.dims and field.times is not None:
+            chunk = field.encoding["chunks"][field.array.dims.index("time")]
+            if chunk <= size and (np.diff(field.times) == STEP).all():
+                size, position = size // chunk * chunk, (times - field.times[0]) // STEP
+        return np.split(times, np.flatnonzero(np.diff(position // size)) + 1) if len(times) else []
+
+
+def select(
+    fields: Sequence[Field], names: Sequence[str] | None, levels: Sequence[float] | None
+) -> tuple[list[Channel], list[Channel]]:
+    """The channels and the static fields to keep, in the store's order."""
+    held = {channel: field.times is None for field in fields for channel in field.channels()}
+    keys = {channel[:2] for channel in held}
+    otter = {channel[:2] for channel in otter_channels(levels or OTTER_LEVELS)}
+    if not names and keys.issuperset(otter):
+        kept = [channel for channel in held if channel[:2] in otter]
+    else:
+        asked = [ALIASES.get(name.lower(), name) for name in names or ()]
+        kept = [channel for channel in held if not names or any(is_named(channel.name, name) for name in asked)]
+        missing = [name for name in asked if not any(is_named(channel.name, name) for channel in kept)]
+        upper = sorted({channel.name for channel in kept if channel.level})
+        missing += [f"{name} at {at:g} hPa" for name in upper for at in levels or () if (name, at) not in keys]
+        if levels and not upper:
+            missing.append("any variable on pressure levels")
+        if missing:
+            raise UserError(
+                f"the files lack {', '.join(missing)}. They hold {', '.join(sorted({c.name for c in held}))}"
+            )
+        kept = [channel for channel in kept if not levels or channel.level in (None, *levels)]
+
+    for name in {channel.name for channel in kept}:
+        if len({(f.channels()[0].units, f.times is None) for f in fields if f.name == name}) > 1:
+            raise UserError(f"the files disagree on the units of {name}, or on whether it has a time axis")
+    rank = {name: i for i, name in enumerate(VARIABLES)}
+    kept.sort(key=lambda channel: (rank.get(channel.name, len(rank)), channel.name, channel.level or 0))
+    if all(held[channel] for channel in kept):
+        raise UserError(f"only static fields here ({', '.join(map(str, kept))}); add files of weather with a time axis")
+    return [channel for channel in kept if not held[channel]], [channel for channel in kept if held[channel]]
+
+
+def common_times(reader: Reader, period: Period | None) -> np.ndarray:
+    """The times that every channel has. Says which others are lost, and to which variable."""
+    held = reader.held(period)
+    every, counts = np.unique(np.concatenate(list(held.values())), return_counts=True)
+    times = every[counts == len(held)]
+    if not len(times):
+        spans = {f"{c.name} {Period.spanning(t) if len(t) else 'none'}" for c, t in reader.held(None).items()}
+        within = f" in {period}" if period else ""
+        raise UserError(f"no time at 00, 06, 12 or 18 UTC{within} has every variable: {', '.join(sorted(spans))}")
+    lacking: dict[str, list[Channel]] = defaultdict(list)
+    for channel, own in held.items():
+        if len(own) < len(every):
+            lacking[list_times(np.setdiff1d(every, own))].append(channel)
+    for text, channels in lacking.items():
+        print(f"left out, for lack of {listed(channels)}: {text}")
+    return times
+
+
+def always_nan(reader: Reader, times: np.ndarray, found: np.ndarray) -> list[Channel]:
+    """Of the channels not `found` in a first block, those that also have NaN in frames from all over the period."""
+    suspects = [channel for channel, seen in zip(reader.channels, found.T, strict=True) if not seen.any()]
+    for when in spread(times, PROBES):
+        if suspects:
+            _, (found,) = Reader(list(reader.uses), suspects, reader.grid).read(np.array([when]))
+            suspects = [channel for channel, seen in zip(suspects, found, strict=True) if not seen]
+    return suspects
+
+
+def leave_out(channels: Sequence[Channel], asked: bool, why: str) -> None:
+    if channels and asked:
+        raise UserError(f"{listed(channels)}: {why}; drop it from --vars or --levels")
+    if channels:
+        print(f"left out {listed(channels)}: {why}")

@@ -1,0 +1,170 @@
+"""Scores as CSV, and other people's scores as a reference for skill."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from support.errors import UserError
+from support.grids import Grid
+from support.periods import STEP, Period, dates, hours
+from support.variables import BASELINES, HEADLINE, VARIABLES, Channel, is_named, label
+
+SCORE_AXES = "model", "channel", "region", "lead_hours"
+
+
+def score_rows(scores: xr.Dataset) -> Iterator[dict[str, Any]]:
+    """One row for each score that is defined."""
+    metrics = [name for name, values in scores.data_vars.items() if values.dims == SCORE_AXES]
+    table = scores[metrics].to_dataarray("metric").transpose(*SCORE_AXES, "metric").to_dataframe("value")
+    for row in table[np.isfinite(table.value)].reset_index().itertuples():
+        level = None if np.isnan(row.level) else row.level
+        key = dict(model=row.model, variable=row.variable_name, level=level, region=row.region)
+        yield key | dict(lead_hours=row.lead_hours, metric=row.metric, value=row.value)
+
+
+def as_text(cell: str) -> str:
+    """A name, with an apostrophe before it if a spreadsheet would run it as a formula."""
+    return f"'{cell}" if cell[:1] in "=+-@\t\r'" else cell
+
+
+def write_csv(scores: xr.Dataset, path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, ["model", "variable", "level", "region", "lead_hours", "metric", "value"])
+        writer.writeheader()
+        for row in score_rows(scores):
+            level = row["level"] and f"{row['level']:g}"
+            writer.writerow(row | dict(model=as_text(row["model"]), variable=as_text(row["variable"]), level=level))
+
+
+# ---- A reference
+
+
+@dataclass
+class Reference:
+    name: str
+    rmse: dict[tuple[str, float | None, int], float]  # global, by variable, level and lead in hours
+    grid: str | None = None
+    period: Period | None = None  # of its starts
+
+
+def read_reference(path: Path, choice: str | None) -> Reference:
+    """Read a run's scores, a CSV of RMSEs, or a results file from WeatherBench 2."""
+    path = path / "scores.nc" if path.is_dir() else path
+    if not path.is_file():
+        raise UserError(f"there is no reference at {path}; name a results file, a CSV or a folder of scores")
+    told: dict[str, Any] = {}
+    if match := re.search(r"_(\d+x\d+)_(\d{4})(?!\d)", path.name):  # WeatherBench's way of naming files
+        told = dict(grid=match[1], period=Period.parse(match[2]))
+    if path.suffix.lower() != ".nc":
+        records = csv_records(path)
+    else:
+        with xr.open_dataset(path, engine="netcdf4", decode_timedelta=False) as file:
+            if "test_period" in file.attrs:
+                told = dict(grid=file.grid, period=Period.spanning(hours(file.start.values)))
+                records = [row for row in score_rows(file) if row["metric"] == "rmse" and row["region"] == "global"]
+            else:
+                records = list(weatherbench_records(file, path))
+
+    models = list(dict.fromkeys(record["model"] for record in records))
+    if not models:
+        raise UserError(f"{path} holds no global RMSE")
+    runs = [name for name in models if name not in BASELINES]
+    own_analysis = [name for name in models if name.lower().endswith(":hres_t0")]  # the paper's reference
+    matches = [name for name in models if choice in (name, name.partition(":")[0])] if choice else own_analysis or runs
+    if len(matches) != 1:
+        raise UserError(f"choose one model in {path} with --reference-model: {', '.join(models)}")
+    rmse: dict[tuple[str, float | None, int], float] = {}
+    for record in records:
+        key, value = (record["variable"], record["level"], record["lead_hours"]), record["value"]
+        if record["model"] == matches[0] and 0 < value < np.inf and rmse.setdefault(key, value) != value:
+            raise UserError(f"{path} has two RMSEs for {key[0]} at {key[2]} h; keep one")
+    return Reference(matches[0], rmse, **told)
+
+
+def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any]]:
+    if "lead_time" not in file.coords or "global" not in np.ravel(file.get("region", "global")):
+        raise UserError(f"{path} is neither scores.nc nor WeatherBench results with lead_time and a global region")
+    file = file.sel(region="global") if "region" in file.dims else file
+    in_hours = dict(days=24, hours=1, minutes=1 / 60, seconds=1 / 3600, nanoseconds=1 / 3.6e12)
+    if (units := file.lead_time.attrs.get("units", "hours")) not in in_hours:
+        raise UserError(f"{path} gives lead_time in {units}; use hours")
+    file = file.assign_coords(lead_time=file.lead_time * in_hours[units])
+    for name in map(str, file.data_vars):
+        if name.startswith("rmse."):
+            for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
+                level = row["level"] if "level" in file[name].dims else None
+                key = dict(model=path.stem, variable=name[5:], level=level, lead_hours=round(row["lead_time"]))
+                yield key | dict(value=row["value"])
+
+
+def csv_records(path: Path) -> list[dict[str, Any]]:
+    """The global RMSEs in a scores.csv, or in a table of variable, level, lead_hours and rmse."""
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    for skipped, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):  # a title may come first
+        reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
+        header = [re.sub(r"\W+", "_", cell.strip().lower()) for cell in next(reader)]
+        if {"variable", "level", "lead_hours"} <= set(header) and ("rmse" in header or "metric" in header):
+            break
+    else:
+        raise UserError(f"{path} needs to be a UTF-8 CSV with the columns variable, level, lead_hours and rmse")
+
+    def to_number(text: str) -> float:
+        return float(text.replace(",", ".") if delimiter == ";" else text)
+
+    records, spellings = [], dict[str, str]()
+    for cells in reader:
+        row = dict(zip(header, (cell.strip().removeprefix("'") for cell in cells), strict=False))
+        scope = row.get("metric", "rmse").lower(), row.get("region", "global").lower()
+        if not any(row.values()) or scope != ("rmse", "global"):
+            continue
+        try:
+            if any(cells[len(header) :]):
+                raise ValueError
+            model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
+            name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
+            upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
+            record = dict(
+                model=spellings.setdefault(model.lower(), model),
+                variable=name,
+                level=to_number(row["level"]) if upper else None,
+                lead_hours=to_number(row["lead_hours"]),
+                value=to_number(row["rmse" if "rmse" in header else "value"] or "nan"),
+            )
+        except (KeyError, ValueError):
+            where = f"{path}, line {skipped + reader.line_num}"
+            raise UserError(f"{where}: {cells} needs one cell for each column, with plain numbers") from None
+        records.append(record)
+    return records
+
+
+def check_comparable(reference: Reference, grid: Grid, starts: Period) -> None:
+    def years(period: Period) -> str:
+        return ":".join(dict.fromkeys(str(dates(time))[:4] for time in period))
+
+    if reference.grid not in (None, str(grid)):
+        raise UserError(f"the reference is on a {reference.grid} grid and the store on {grid}; use one on {grid}")
+    if reference.period and years(reference.period) != years(starts):
+        raise UserError(f"the reference covers {years(reference.period)}, not {years(starts)}; match it with --test")
+    if (
+        reference.period
+        and abs(reference.period.first - starts.first) + abs(reference.period.last - starts.last) >= STEP * 2
+    ):
+        print(f"note: the reference's starts span {reference.period}, and these span {starts}")
+
+
+def comparison(reference: Reference, channels: Sequence[Channel], leads: Sequence[int]) -> xr.DataArray:
+    """The reference's RMSE for the headline channels (or, with none, for all) at the leads that it has."""
+    held = [c for c in channels if any((c.name, c.level, lead) in reference.rmse for lead in leads)]
+    held = [channel for channel in held if channel[:2] in HEADLINE] or held
+    leads = [lead for lead in leads if all((c.name, c.level, lead) in reference.rmse for c in held)]
+    if not held or not leads:
+        raise UserError(f"the reference {reference.name} has none of these variables at these leads")
+    values = [[reference.rmse[c.name, c.level, lead] for lead in leads] for c in held]
+    return xr.DataArray(values, dict(channel=[label(channel) for channel in held], lead_hours=leads))

@@ -1,0 +1,31 @@
+"""The one kind of error that users see, and the wording that its messages share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+LESS_MEMORY = "try a smaller --batch-size and, in training, --low-memory, a larger --accum or a smaller --dim"
+
+
+class UserError(Exception):
+    """A mistake that the user can put right. The message names the cause and the way out."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(f'{error}. In the nanoOtter folder, run: pip install ".[{extra}]"') from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def listed(things: Sequence[object], most: int = 4) -> str:
+    more = f" and {len(things) - most} more" if len(things) > most else ""
+    return ", ".join(map(str, things[:most])) + more

@@ -1,0 +1,104 @@
+"""Times, which are whole hours since 1970; periods of them; and the split into training, validation and test."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from support.errors import UserError, listed
+
+STEP = 6  # hours between frames
+
+
+def hours(time: Any) -> np.ndarray:
+    return np.asarray(time, "datetime64[h]").astype(np.int64)
+
+
+def dates(time: Any) -> np.ndarray:
+    return np.asarray(time, np.int64).astype("datetime64[h]")
+
+
+class Period(NamedTuple):
+    first: int
+    last: int  # included
+
+    @staticmethod
+    def parse(text: str) -> "Period":
+        """A year, month, day or hour, or two of them around a colon. Both ends are included, whole."""
+        ends = text.split(":")
+        try:
+            if len(ends) > 2 or not all(re.fullmatch(r"\d{4}(-\d\d(-\d\d(T\d\d)?)?)?", end) for end in ends):
+                raise ValueError
+            first, last = np.array(ends[0], "datetime64"), np.array(ends[-1], "datetime64")
+        except ValueError:
+            raise UserError(f"{text!r} is not a period; write 2020, 1979:2019 or 2025-12-01:2026-01-24") from None
+        after = (last.astype(int) + 1).astype(last.dtype)  # the next year, month, day or hour
+        if first >= after:
+            raise UserError(f"the period {text} ends before it begins")
+        return Period(int(hours(first)), int(hours(after)) - 1)
+
+    @staticmethod
+    def spanning(times: np.ndarray) -> "Period":
+        return Period(int(times[0]), int(times[-1]))
+
+    def __str__(self) -> str:
+        return f"{dates(self.first)}:{dates(self.last)}" if self.first < self.last else str(dates(self.first))
+
+    def holds(self, times: np.ndarray) -> np.ndarray:
+        return (self.first <= times) & (times <= self.last)
+
+    def overlaps(self, other: "Period | None") -> bool:
+        return other is not None and self.first <= other.last and other.first <= self.last
+
+    def part(self, times: np.ndarray) -> "Period | None":
+        """The part of this period that some sorted times cover, if any."""
+        return span(times[self.holds(times)])
+
+
+def span(times: np.ndarray) -> Period | None:
+    return Period.spanning(times) if len(times) else None
+
+
+def list_times(times: np.ndarray) -> str:
+    """Sorted times as text, with consecutive frames joined into periods."""
+    runs = np.split(times, np.flatnonzero(np.diff(times) > STEP) + 1)
+    return listed([Period.spanning(run) for run in runs], most=20)
+
+
+def spread(values: np.ndarray, most: int) -> np.ndarray:
+    """Up to `most` of the values, evenly spaced."""
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)]
+
+
+class Periods(NamedTuple):
+    train: Period
+    val: Period | None
+    test: Period | None
+
+
+def split(times: np.ndarray, train: Period | None = None, val: Period | None = None, validate: bool = True) -> Periods:
+    """The three periods of a store with these times. Those not given follow WeatherBench where they can.
+
+    With `train` alone, validation takes half of what follows it, unless `validate` is off.
+    """
+    past, year_2020, year_2021 = (Period.parse(text).part(times) for text in ("1979:2019", "2020", "2021"))
+    if not train:
+        if not val and past and year_2020 and year_2021:
+            return Periods(past, year_2021, year_2020)
+        if not val:
+            first, second, third = np.split(times, [max(1, len(times) * 8 // 10), max(1, len(times) * 9 // 10)])
+            return Periods(Period.spanning(first), span(second), span(third))
+        usual = past if past and year_2020 else Period.spanning(times)
+        train = usual.part(times[times < val.first])
+        if not train:
+            raise UserError(f"nothing comes before --val {val} to train on; give --train")
+    if train.overlaps(val):
+        raise UserError(f"the training period {train} overlaps the validation period {val}")
+
+    later = times[times > max(period.last for period in (train, val) if period)]
+    if year_2020 and not year_2020.overlaps(train) and not year_2020.overlaps(val):
+        spare = year_2021 if year_2021 and not year_2021.overlaps(train) else span(later[later < year_2020.first])
+        return Periods(train, val or spare, year_2020)
+    if validate and not val:
+        return Periods(train, span(later[: len(later) // 2]), span(later[len(later) // 2 :]))
+    return Periods(train, val, span(later))

@@ -1,0 +1,93 @@
+"""Run folders: choosing one, finding one, resuming one, and its log."""
+
+import csv
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from data import Store
+from model import Forecaster, load, read_record
+from support.cli import as_typed
+from support.errors import UserError
+from support.files import atomic, locked
+from support.processes import RANK, agreed, joined
+
+RUNS = Path("runs")
+FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
+LOG_COLUMNS = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence"
+
+
+def newest_run(students: bool = True) -> str:
+    for file in sorted(RUNS.glob("*/model.pt"), key=lambda file: file.stat().st_mtime, reverse=True):
+        record = read_record(file)
+        if record.finished and (students or not record.student):
+            print(f"using the newest finished run, {file.parent}")
+            return str(file.parent)
+    raise UserError(f"there is no finished run in {RUNS}/; run train.py first, or name a checkpoint")
+
+
+def new_folder() -> str:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{i}" for i in itertools.count(1)))
+    return next(str(RUNS / name) for name in names if not (RUNS / name).exists())
+
+
+@contextmanager
+def run_folder(typed: dict[str, Any]) -> Iterator[str]:
+    """Yield --out, or a new folder, and keep other runs out of it. Under torchrun, also join the other processes."""
+    if typed.get("resume") and "out" not in typed:
+        raise UserError("--resume needs --out, the run's folder")
+    with joined(typed.get("device")):
+        out = agreed(typed.get("out") or new_folder())
+        with locked(Path(out)) if RANK == 0 else nullcontext():
+            yield out
+
+
+def has_begun(out: str, resume: bool) -> bool:
+    """Whether a folder holds a run to resume. Never lets one be overwritten."""
+    held = [name for name in ("resume.pt", "model.pt", "log.csv") if Path(out, name).exists()]
+    if held == ["log.csv"] and Path(out, "log.csv").read_text().strip() == LOG_COLUMNS:
+        return False  # it failed before its first step
+    if held and not resume:
+        raise UserError(f"{out} already holds a run; continue it with --resume, or choose another --out")
+    if "model.pt" in held and "resume.pt" not in held:
+        raise UserError(f"{out} has no resume.pt; use --init-from {out} with another --out")
+    return "resume.pt" in held
+
+
+def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
+    """The run in --out at its last save, its store, which may have moved, and its settings, whose class is `kind`."""
+    out = typed["out"]
+    model = load(Path(out, "resume.pt"))
+    saved = model.record.settings
+    if ("student_blocks" in saved) != hasattr(kind, "student_blocks"):
+        raise UserError(f"resume {out} with the script that began it, train.py or distill.py")
+    if unknown := saved.keys() - {field.name for field in fields(kind)}:
+        raise UserError(f"{out} began with {', '.join(sorted(unknown))}; update nanoOtter to resume it")
+    free = {flag: value for flag, value in typed.items() if flag in FREE_ON_RESUME}
+    settings, asked = kind.merge(free, typed=saved), kind.merge(typed=saved | typed)
+    for flag in typed:
+        own, given = getattr(settings, flag), getattr(asked, flag)
+        if given != own:
+            raise UserError(f"{out} began with {as_typed(flag, own)}, not {as_typed(flag, given)}")
+    store = Store(settings.data or model.record.store)
+    if store.fingerprint(store.rows(model.record.periods.train)) != model.record.fingerprint:
+        raise UserError(f"{store.path} is not the store that {out} began with; name that one with --data")
+    model.record.store = str(store.path.resolve())
+    return model, store, settings
+
+
+@contextmanager
+def open_log(path: Path, step: int) -> Iterator[csv.DictWriter]:
+    """Open log.csv for the rows after `step`, dropping any that were written since the last save."""
+    if RANK == 0:
+        kept = path.read_text().splitlines()[1 : step + 1] if path.exists() else []
+        with atomic(path) as partial:
+            partial.write_text("\n".join([LOG_COLUMNS, *kept, ""]))
+    with open(path if RANK == 0 else os.devnull, "a", buffering=1) as file:
+        yield csv.DictWriter(file, LOG_COLUMNS.split(","), lineterminator="\n")

@@ -1,0 +1,58 @@
+"""Scores as printed tables."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xarray as xr
+
+from support.variables import marked
+
+PRINTED_LEADS = 6, 24, 72, 120, 240
+
+
+def table(title: str, columns: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]], names: Iterable[str]) -> str:
+    width = max(map(len, names)) + 4
+    lines = (f"{head:{width}}" + "".join(f"{cell:>12}" for cell in cells) for head, cells in [("", columns), *rows])
+    return "\n".join(["", title, *(line.rstrip() for line in lines)])
+
+
+def score_table(scores: xr.Dataset, metric: str) -> str:
+    """A global score for the shown channels at a few leads."""
+    every = scores.lead_hours.values.tolist()
+    leads = sorted({lead for lead in (*PRINTED_LEADS, every[-1]) if lead in every})
+    names = [n for n in scores.model.values if metric == "rmse" or scores[metric].sel(model=n).notnull().any()]
+    rows: list[tuple[str, Iterable[str]]] = []
+    for channel in scores.shown.values:
+        own = scores.sel(channel=channel, region="global", lead_hours=leads)
+        truth = f"mean {own.truth_mean.values[0]:.6g}, standard deviation {own.truth_std.values[0]:.5g}"
+        rows.append((f"{channel} in {own['units'].item()} (truth: {truth})", []))
+        rows += [(f"  {name}", [f"{x:.5g}" for x in own[metric].sel(model=name).values]) for name in names]
+    title = marked(f"global {metric.upper()}", scores.synthetic)
+    return table(title, [f"{lead} h" for lead in leads], rows, scores.model.values)
+
+
+def skill_table(scores: xr.Dataset) -> str:
+    """The skill at a few leads, and its means over the Otter paper's two ranges where the reference spans them."""
+    known = scores.reference_rmse.dropna("lead_hours", how="all").lead_hours.values.tolist()
+    columns = {f"{lead} h": [lead] for lead in known if lead in PRINTED_LEADS or len(known) <= 6}
+    title = f"skill against {scores.reference}, averaged over {scores.skill_channels}"
+    for first, last in (6, 24), (24, 72):
+        if first in known and last in known:
+            columns[f"{first}-{last} h"] = within = [lead for lead in known if first <= lead <= last]
+            title += f"\n{first}-{last} h is the mean over {', '.join(map(str, within))} h"
+    rows = [
+        (f"  {name}", [f"{skill.sel(lead_hours=within).values.mean():+.2%}" for within in columns.values()])
+        for name, skill in zip(scores.model.values, scores.skill, strict=True)
+    ]
+    return table(title, columns, rows, scores.model.values)
+
+
+def report(scores: xr.Dataset, metric: str | None) -> None:
+    for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
+        print(score_table(scores, name))
+    if "skill" in scores:
+        print(skill_table(scores))
+    for name, broken in zip(scores.model.values, scores.non_finite_starts.values, strict=True):
+        if broken.any():
+            first = scores.lead_hours.values[np.argmax(broken > 0)]
+            print(f"\nNOT FINITE: {broken.max()} of {scores.starts} forecasts by {name}, the first at {first} h")

@@ -1,0 +1,94 @@
+"""The variables that nanoOtter knows by name, and channels: a variable at a level."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
+BASELINES = "persistence", "climatology"  # scored beside every model
+GRAVITY = 9.80665
+
+
+class Variable(NamedTuple):
+    short: str  # the name in files from the CDS
+    units: str
+    kind: str  # "upper" (on pressure levels), "surface" or "static"
+    low: float  # values outside low..high cannot be this variable
+    high: float
+
+
+VARIABLES = {  # by WeatherBench name, in the order of a store's channels
+    "geopotential": Variable("z", "m2 s-2", "upper", -2e4, 1e6),
+    "specific_humidity": Variable("q", "kg kg-1", "upper", -0.01, 0.1),
+    "temperature": Variable("t", "K", "upper", 100, 400),
+    "u_component_of_wind": Variable("u", "m s-1", "upper", -300, 300),
+    "v_component_of_wind": Variable("v", "m s-1", "upper", -300, 300),
+    "vertical_velocity": Variable("w", "Pa s-1", "upper", -100, 100),
+    "relative_humidity": Variable("r", "%", "upper", -50, 250),
+    "vorticity": Variable("vo", "s-1", "upper", -0.1, 0.1),
+    "2m_temperature": Variable("t2m", "K", "surface", 150, 360),
+    "10m_u_component_of_wind": Variable("u10", "m s-1", "surface", -150, 150),
+    "10m_v_component_of_wind": Variable("v10", "m s-1", "surface", -150, 150),
+    "mean_sea_level_pressure": Variable("msl", "Pa", "surface", 8e4, 1.2e5),
+    "total_precipitation_6hr": Variable("tp", "m", "surface", -0.01, 2),
+    "land_sea_mask": Variable("lsm", "1", "static", -0.01, 1.01),
+    "geopotential_at_surface": Variable("z", "m2 s-2", "static", -1e4, 1e5),
+    "angle_of_sub_gridscale_orography": Variable("anor", "radians", "static", -3.2, 3.2),
+    "anisotropy_of_sub_gridscale_orography": Variable("isor", "1", "static", -0.01, 1.01),
+    "slope_of_sub_gridscale_orography": Variable("slor", "1", "static", -0.01, 1.01),
+}
+OTTER_LEVELS = 50.0, 100.0, 150.0, 200.0, 250.0, 300.0, 400.0, 500.0, 600.0, 700.0, 850.0, 925.0, 1000.0
+OTTER_VARIABLES = [
+    "geopotential", "specific_humidity", "temperature", "u_component_of_wind", "v_component_of_wind",
+    "vertical_velocity", "2m_temperature", "10m_u_component_of_wind", "10m_v_component_of_wind",
+    "mean_sea_level_pressure", "land_sea_mask", "geopotential_at_surface", "angle_of_sub_gridscale_orography",
+    "anisotropy_of_sub_gridscale_orography", "slope_of_sub_gridscale_orography",
+]  # fmt: skip
+HEADLINE = [
+    ("geopotential", 500), ("specific_humidity", 700), ("temperature", 850),
+    ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
+    ("mean_sea_level_pressure", None), ("10m_u_component_of_wind", None), ("10m_v_component_of_wind", None),
+]  # fmt: skip
+FEW = 12  # with no more channels than this, all are shown
+
+
+def is_named(name: str, asked: str) -> bool:
+    """Whether `asked` is the long or the short name of the variable `name`."""
+    return asked.lower() in (name.lower(), VARIABLES[name].short if name in VARIABLES else None)
+
+
+class Channel(NamedTuple):
+    """One map: a variable at a pressure level, or at the surface."""
+
+    name: str
+    level: float | None  # hPa
+    units: str
+
+    def __str__(self) -> str:
+        return self.name if self.level is None else f"{self.name} {self.level:g} hPa"
+
+
+def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
+    """Otter's channels and static fields."""
+    return [
+        Channel(name, level, VARIABLES[name].units)
+        for name in OTTER_VARIABLES
+        for level in (levels if VARIABLES[name].kind == "upper" else [None])
+    ]
+
+
+def label(channel: Channel) -> str:
+    short = VARIABLES[channel.name].short if channel.name in VARIABLES else channel.name
+    return short if channel.level is None else f"{short}{channel.level:g}"
+
+
+def shown(channels: Sequence[Channel]) -> list[int]:
+    """Which channels to print and draw: all of a few, or else the Otter paper's headline variables."""
+    if len(channels) <= FEW:
+        return list(range(len(channels)))
+    headline = [i for key in HEADLINE for i, channel in enumerate(channels) if (channel.name, channel.level) == key]
+    return headline or list(range(FEW))
+
+
+def marked(text: str, synthetic: bool) -> str:
+    """Text about some data, saying so if that is not weather."""
+    return f"{text} ({SYNTHETIC})" if synthetic else text
