@@ -168,6 +168,7 @@ def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool)
     with (store.path / "frames.bin").open("rb") as file:
         for _ in range(5):
             if cold:
+                store.verified[:] = False
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             timings.append(seconds(load, device))
     return len(samples) / statistics.median(timings)

@@ -32,9 +32,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from formats.downloads import weatherbench2
-from formats.fields import Field
+from formats.fields import Field, usable
 from formats.files import open_inputs
-from formats.frames import Reader, always_nan, common_times, disagree, leave_out, select
+from formats.frames import Reader, common_times, disagree, leave_out, loose_fields, select, whole_frames
 from support.cli import REAL, Parser, command
 from support.errors import UserError, listed, size_text
 from support.files import atomic, locked
@@ -46,6 +46,7 @@ from support.variables import Channel, marked
 
 STORE_FORMAT = 1
 DEFAULT_STORE = "datasets/era5"
+LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
 
 
@@ -99,9 +100,12 @@ class Store:
             shape = count, len(self.channels), *self.grid.shape
             self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
+            self.times = np.array(self.index["time"])
+            if (self.times % STEP).any() or (np.diff(self.times) <= 0).any():
+                raise ValueError("its times are out of order")
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
-        self.times = np.array(self.index["time"])
+        self.verified = np.zeros(count, bool)  # each frame is checked when it is first read
         self.waited = 0.0  # seconds that `batches` has kept its consumers waiting
 
     def rows(self, period: Period) -> np.ndarray:
@@ -132,12 +136,12 @@ class Store:
             raise UserError(f"{self.path} lacks {', '.join(missing)}; name the model's store with --data")
         return [self.channels.index(channel) for channel in channels]
 
-    def statistics(self, period: Period) -> tuple[np.ndarray, np.ndarray]:
-        """Mean and standard deviation over a period: of the channels, then of the static fields."""
+    def statistics(self, period: Period, static: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mean and standard deviation over a period: of the channels, then of some (S, H, W) static fields."""
         index = self.index[self.rows(period)]
-        mean = np.append(index["mean"].mean(0), self.static.mean((1, 2), dtype=np.float64))
+        mean = np.append(index["mean"].mean(0), static.mean((1, 2), dtype=np.float64))
         variance = index["variance"].mean(0) + index["mean"].var(0)
-        std = np.sqrt(np.append(variance, self.static.var((1, 2), dtype=np.float64)))
+        std = np.sqrt(np.append(variance, static.var((1, 2), dtype=np.float64)))
         return mean, np.where(std > 1e-7 * np.abs(mean), std, 1)  # a constant has nothing to scale
 
     def typical_change(self, period: Period) -> np.ndarray:
@@ -148,15 +152,35 @@ class Store:
         return np.sqrt(np.where(square > 0, square, 1))
 
     def fingerprint(self, rows: np.ndarray) -> str:
-        """Identifies the contents of some frames, wherever the store has been moved."""
-        return hashlib.sha256(self.index[rows].tobytes()).hexdigest()[:16]
+        """Identifies some frames, wherever the store has been moved: by all their moments, then some of their maps."""
+        parts = self.index[rows], self.frames[spread(rows, 16)]
+        return "".join(hashlib.sha256(part.tobytes()).hexdigest()[:16] for part in parts)
+
+    def holds(self, period: Period, fingerprint: str) -> bool:
+        return self.fingerprint(self.rows(period)).startswith(fingerprint)  # format 1 has only the first half
+
+    def verify(self, row: int, packed: np.ndarray, columns: Any = slice(None)) -> None:
+        """Refuse (C, points) values whose means are not the index's. One flipped bit is enough."""
+        offset, scale, mean = (self.index[name][row, columns].astype(float) for name in ("offset", "scale", "mean"))
+        points = packed.shape[-1]
+        sums = packed.sum(-1, dtype=np.int32 if points <= 2**16 else np.int64)
+        if not (np.abs(offset + scale * sums / points - mean) <= scale / points / 4 + 1e-14 * np.abs(mean)).all():
+            raise UserError(f"the store {self.path} is damaged at {dates(self.times[row])}; copy or convert it again")
 
     def fetch(self, rows: np.ndarray, pin: bool = False, each: Callable[..., Iterable] = map) -> list[Tensor]:
         """Packed values, scales and offsets for an array of rows of any shape. `each` may be a pool's map."""
         packed = torch.empty((*rows.shape, *self.frames.shape[1:]), dtype=torch.int16, pin_memory=pin)
-        frames = packed.numpy().reshape(rows.size, -1)
-        with (self.path / "frames.bin").open("rb") as file:  # one request a frame, where mapping would fault by pages
-            list(each(lambda row, frame: os.preadv(file.fileno(), [frame], row * frame.nbytes), rows.flat, frames))
+
+        def read_frame(row: int, frame: np.ndarray) -> None:
+            os.preadv(
+                file.fileno(), [frame.data], row * frame.nbytes
+            )  # one request, where mapping would fault by pages
+            if not self.verified[row]:
+                self.verify(row, frame)
+                self.verified[row] = True
+
+        with (self.path / "frames.bin").open("rb") as file:
+            list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
         return [packed, *(part.pin_memory() if pin else part for part in parts)]
@@ -237,23 +261,23 @@ def write_meta(path: Path, meta: dict[str, Any]) -> None:
         partial.write_text(json.dumps(meta))
 
 
-def begun(path: Path) -> Store | None:
-    """What a folder holds of a store, finished or not; None if it has no frames and is free to use."""
+def begun(path: Path) -> tuple[Store | None, int]:
+    """What a folder holds of a store, or None if it is free to use; and how many of those frames are finished."""
     try:
         meta = json.loads((path / "meta.json").read_text())
         finished, record = meta["frames"], index_dtype(len(meta["channels"]))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         if any(not file.name.startswith(".") for file in path.iterdir()):
             raise UserError(f"{path} holds other files and is not a store; choose another --out") from None
-        return None
+        return None, 0
     if finished:
         Store(path)  # refuses a damaged store, which appending would hide
     written = (path / "index.bin").exists() and (path / "index.bin").stat().st_size >= record.itemsize
-    return Store(path, unfinished=True) if written else None
+    return Store(path, unfinished=True) if written else None, finished
 
 
-def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
-    """Add blocks of (times, frames) to a store that the caller has locked. Returns its new length.
+def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]], count: int = 0) -> int:
+    """Add blocks of (times, frames) after the first `count` of a store that the caller has locked. Returns its length.
 
     A frame reaches the disk before its index record does, so the index says where to continue after
     a kill. Readers go by meta.json's count, which changes last.
@@ -262,7 +286,6 @@ def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> int:
     record_bytes = index_dtype(len(meta["channels"])).itemsize
     frame_bytes = 2 * len(meta["channels"]) * len(meta["latitude"]) * len(meta["longitude"])
     with (path / "index.bin").open("ab") as index, (path / "frames.bin").open("ab") as values:
-        count = index.tell() // record_bytes
         index.truncate(count * record_bytes)
         values.truncate(count * frame_bytes)
         for times, frames in blocks:
@@ -298,40 +321,47 @@ def check_room(out: Path, channels: int, grid: Grid, frames: int) -> int:
     return size
 
 
-def still_to_write(store: Store, reader: Reader, static: dict[Channel, np.ndarray], times: np.ndarray) -> np.ndarray:
-    """Check that the files continue a store, by one stored frame from each, and return the later times."""
-    advice = "to make a new store, choose another --out"
-    if not store.grid.matches(reader.grid):
-        raise UserError(f"{store.path} is on {store.grid.describe()}, not {reader.grid.describe()}; {advice}")
-    for channel, values in static.items():
-        if channel not in store.statics or disagree(
-            store.static[store.statics.index(channel)], values, np.ptp(values) / 1e3
-        ):
-            raise UserError(f"{store.path} does not have this {channel}; leave it out with --vars or, {advice}")
-    stored = np.intersect1d(times, store.times)
-    probes = {int(own[-1]) for field in reader.uses if len(own := np.intersect1d(np.asarray(field.times), stored))}
-    unstored = np.setdiff1d(times[times < store.times[-1]], stored)
-    later = f"add only later dates with a --period from {dates(store.times[-1] + STEP)}"
-    for block in reader.blocks(np.union1d(np.array(sorted(probes), int), unstored)):
+def frames_to_keep(store: Store, finished: int, reader: Reader, times: np.ndarray) -> int:
+    """How many of a store's frames these files leave standing. They may overrule only an unfinished conversion's."""
+    later = f"add only later dates with a --period from {dates(store.times[finished - 1] + STEP)}"
+    advice = f"{later} or, to make a new store, choose another --out"
+    if not finished and store.times[0] not in times:
+        raise UserError(
+            f"{store.path} is an unfinished store from {dates(store.times[0])}; continue it, or change --out"
+        )
+    foreign = np.flatnonzero(~np.isin(store.times[finished:], times))  # left by a command with other dates
+    keep = finished + int(foreign[0]) if len(foreign) else len(store.times)
+    check = times[times <= store.times[keep - 1]]
+    if reader.remote:  # it does not change, and reading it again would be another download
+        check = check[~np.isin(check, store.times[: keep - 1])]
+    for block in tqdm(reader.blocks(check), "compare", unit="block", delay=2, disable=None):
         for when, frame, found in zip(block, *reader.read(block), strict=True):
-            if when in unstored:
-                if found.all():
-                    raise UserError(
-                        f"{store.path} cannot take {dates(when)}, which is before its end; {later} or, {advice}"
-                    )
-                continue
-            old = store.read(np.searchsorted(store.times, [when]))[0].numpy()
-            for column in np.flatnonzero(found):
-                if disagree(old[column], frame[column], reader.packing[column]):
-                    raise UserError(
-                        f"{store.path} has another {store.channels[column]} at {dates(when)}; {later} or, {advice}"
-                    )
-    print(f"{store.path} has {len(store.times):,} frames, up to {dates(store.times[-1])}; they stay as they are")
-    return times[times > store.times[-1]]
+            row = int(np.searchsorted(store.times, when))
+            if store.times[row] == when:
+                old = store.read(np.array([row]))[0].numpy()
+                differing = [i for i in np.flatnonzero(found) if disagree(old[i], frame[i], reader.packing[i])]
+                fault = differing and f"has another {store.channels[differing[0]]} at {dates(when)}"
+            else:
+                fault = found.all() and f"cannot take {dates(when)}, which is before its end"
+            if fault and row < finished:
+                raise UserError(f"{store.path} {fault}; {advice}")
+            if fault or (row >= finished and store.times[row] == when and not found.all()):
+                return row
+    return keep
+
+
+def check_continues(store: Store, grid: Grid, static: dict[Channel, np.ndarray]) -> None:
+    advice = "to make a new store, choose another --out"
+    if not store.grid.matches(grid):
+        raise UserError(f"{store.path} is on {store.grid.describe()}, not {grid.describe()}; {advice}")
+    stored = dict(zip(store.statics, store.static, strict=True))
+    for channel, values in static.items():
+        if channel not in stored or disagree(stored[channel], values, np.ptp(values) / 1e3):
+            raise UserError(f"{store.path} does not have this {channel}; leave it out with --vars or, {advice}")
 
 
 def write_store(
-    fields: Sequence[Field],
+    fields: list[Field],
     out: Path,
     names: Sequence[str] | None,
     levels: Sequence[float] | None,
@@ -339,55 +369,58 @@ def write_store(
     grid: Grid | None,
 ) -> None:
     """Make, continue or extend the store in a locked folder."""
-    store, (channels, statics) = begun(out), select(fields, names, levels)
+    (store, finished), (channels, statics) = begun(out), select(fields, names, levels)
     if store:
         chosen = channels if names or levels else [channel for field in fields for channel in field.channels()]
         if missing := [channel for channel in store.channels if channel not in chosen]:
             raise UserError(f"the store {out} has {listed(missing)}, which this lacks; for a new one, change --out")
         leave_out([c for c in channels if c not in store.channels], bool(names), f"not in the existing store {out}")
         channels = store.channels
-    Reader(fields, channels + statics, grid)  # checks every file's grid and units before any is read
+    grid = Reader(fields, channels + statics, grid).grid  # checks every file's grid and units before any is read
+    check_room(out, len(channels), grid, frames=0)
+    static = Reader(fields, statics, grid).static() if statics else {}
+    leave_out([channel for channel in statics if channel not in static], bool(names), "it has NaN")
+    if store:
+        check_continues(store, grid, static)
+        if (out / LOOSE_HOURS).exists():
+            fields = fields + loose_fields(np.load(out / LOOSE_HOURS), channels, grid, str(out))
     reader = Reader(fields, channels, grid)
-    check_room(out, len(channels), reader.grid, frames=0)
     times = common_times(reader, period)
     if period:
         print(f"the files cover {Period.spanning(times)} of the period")
-    static = Reader(fields, statics, reader.grid).static() if statics else {}
-    leave_out([channel for channel in statics if channel not in static], bool(names), "it has NaN")
-    if store:
-        times = still_to_write(store, reader, static, times)
-    size = check_room(out, len(channels), reader.grid, len(times))
+
+    keep = frames_to_keep(store, finished, reader, times) if store else 0
+    last = None  # the time and values of the frame that the new ones follow
+    if store and keep:
+        last = int(store.times[keep - 1]), store.read(np.array([keep - 1]))[0].numpy()
+        reader.check_joins(last[0], times)
+        times = times[times > last[0]]
+        print(f"{out} has {keep:,} frames, up to {dates(last[0])}; they stay as they are")
+    size = check_room(out, len(channels), grid, len(times))
     print(f"{len(times):,} frames of {len(channels)} channels to write: {size_text(size)} on disk", flush=True)
-    if "://" in fields[0].source:
+    if reader.remote:
         download = 4 * len(times) * len(channels) * math.prod(fields[0].grid.shape)
         print(f"the download is about {size_text(download)} before compression", flush=True)
-
-    blocks = reader.blocks(times)
-    read_already = {}
     if not store:
-        read_already[0] = reader.read(blocks[0])
-        if hopeless := always_nan(reader, times, read_already[0][1]):
-            leave_out(hopeless, bool(names), "it has NaN in every frame tried, from all over the period")
-            if len(hopeless) == len(channels):
-                raise UserError("every variable has NaN in every frame; the model needs fields that cover the globe")
-            reader = Reader(fields, [channel for channel in channels if channel not in hopeless], reader.grid)
-            times = common_times(reader, period)
-            blocks, read_already = reader.blocks(times), {}
-        create_store(out, reader.grid, reader.channels, static)
-    results = prefetch(lambda i: read_already.pop(i, None) or reader.read(blocks[i]), range(len(blocks)), ahead=1)
+        reader = reader.without_holes(times, bool(names))
+        times = common_times(reader, period) if reader.channels != channels else times
+        create_store(out, grid, reader.channels, static)
 
-    def whole_frames() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        with tqdm(desc="convert", total=len(times), unit="frame", disable=None) as bar:
-            for block, (frames, found) in zip(blocks, results, strict=True):
-                whole = found.all(1)
-                if not whole.all():
-                    culprits = [channel for channel, ok in zip(reader.channels, found.all(0), strict=True) if not ok]
-                    bar.write(f"left out, for NaN in {listed(culprits)}: {list_times(block[~whole])}")
-                yield (block, frames) if whole.all() else (block[whole], frames[whole])
-                bar.update(len(block))
-
-    if not append(out, whole_frames()):
+    blocks = prefetch(lambda block: (block, *reader.read(block)), reader.blocks(times), ahead=1)
+    try:
+        count = append(out, whole_frames(blocks, reader.channels, len(times), last), keep)
+    except UserError:
+        if finished and not reader.remote:  # a refused extension leaves nothing behind
+            append(out, [], finished)
+        elif not (out / "index.bin").stat().st_size:  # nor does a new store with no frame yet
+            for name in "frames.bin", "index.bin", "static.npy", "meta.json":
+                (out / name).unlink()
+        raise
+    if not count:
         raise UserError("every frame has NaN in some variable; choose the others with --vars")
+    if loose := reader.loose_hours(Store(out).times[-1]):
+        with atomic(out / LOOSE_HOURS) as partial, partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **loose)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -408,8 +441,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     period = Period.parse(args.period or "1979:2021") if args.period or download else None
     grid = Grid.parse(args.grid) if args.grid else None
     source = nullcontext(weatherbench2(grid, args.mirror)) if download else open_inputs(args.inputs)
-    with source as fields, locked(Path(args.out)):
-        write_store(fields, Path(args.out), args.vars, args.levels, period, grid)
+    with source as found, locked(Path(args.out)):
+        write_store(usable(found, args.vars), Path(args.out), args.vars, args.levels, period, grid)
     print(Store(args.out).summary())
 
 

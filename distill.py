@@ -34,7 +34,7 @@ from support.cli import COUNT, REAL, SHARE
 from support.errors import UserError
 from support.periods import spread
 from support.processes import RANK
-from support.variables import SYNTHETIC, label, shown
+from support.variables import SYNTHETIC, labels, shown
 from train import Loss
 
 RECIPES: dict[str, dict[str, Any]] = dict(
@@ -157,7 +157,8 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
     copied = typed.get("start", recipe["start"]) == "teacher"
     settings = Settings.merge(
         lineage.inherited_flags(teacher, store),
-        {flag: pretraining[flag] for flag in ("epochs", "steps", "cooldown")},
+        {flag: pretraining[flag] for flag in ("epochs", "steps")},
+        dict(warmup=None if copied else pretraining["warmup"]),
         dict(lr=pretraining["lr"] * (0.3 if copied else 1), dropout=0.0),
         dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
         recipe,
@@ -174,10 +175,12 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
 def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
     if teacher.design.noise:
         raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
-    if (store.channels, store.statics) != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
+    variables = store.channels, list(lineage.static_fields(store, teacher))
+    if variables != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
     depths = np.bincount(stages(teacher)[np.array(settings.anchors) - 1], minlength=len(teacher.design.depths))
-    student = train.build(replace(settings.design(), depths=tuple(depths.tolist())), store, settings, teacher)
+    design = replace(settings.design(teacher.design), depths=tuple(depths.tolist()))
+    student = train.build(design, store, settings, teacher)
     student.record.student, student.record.teacher = True, identity(teacher)
     for name in ("mean", "std", "change"):
         student.get_buffer(name).copy_(teacher.get_buffer(name))
@@ -236,7 +239,7 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
         ]
         rmse = torch.stack(squares).mean(0).sqrt()
         for i in shown(channels := student.channels):
-            rows[f"6 h validation RMSE, {label(channels[i])} ({channels[i].units})"] = [f"{x:.5g}" for x in rmse[:, i]]
+            rows[f"6 h validation RMSE, {labels(channels)[i]} ({channels[i].units})"] = [f"{x:.5g}" for x in rmse[:, i]]
     width = max(map(len, rows))
     lines = [f"{title:{width}}{a:>16}{b:>16}" for title, (a, b) in {"": ["teacher", "student"], **rows}.items()]
     return "\n".join([*lines, SYNTHETIC] if store.synthetic else lines)

@@ -22,19 +22,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store
-from formats.scores import check_comparable, comparison, read_reference, write_csv
+from formats.scores import check_comparable, comparison, read_reference
 from model import BACKBONES, Forecaster, ensemble_size, load
 from support.cli import COUNT, Parser, command, inference_flags, lead_hours
-from support.climatology import Climatology
+from support.climatology import Climatology, climatology_rows
 from support.errors import UserError
-from support.files import atomic
 from support.grids import REGIONS, Grid
 from support.hardware import pick_device
-from support.periods import STEP, Period, dates, split
+from support.periods import STEP, Period, dates, split, within
+from support.results import RESULTS, report, save_scores
 from support.runs import newest_run
 from support.stats import fair_crps
-from support.tables import report
-from support.variables import BASELINES, Channel, label, shown
+from support.variables import BASELINES, Channel, labels, shown
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models' scores cover the same starts
 
@@ -127,14 +126,14 @@ class Scorer:
             spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
             truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )
-        labels = np.array([label(channel) for channel in self.channels])
+        names = np.array(labels(self.channels))
         coords = dict(
             model=self.names,
-            channel=labels,
+            channel=names,
             variable_name=("channel", [channel.name for channel in self.channels]),
             level=("channel", [channel.level or np.nan for channel in self.channels]),
             units=("channel", [channel.units for channel in self.channels]),
-            shown=labels[self.shown],
+            shown=names[self.shown],
             region=self.regions,
             lead_hours=STEP * np.arange(1, len(maps) + 1),
             start=dates(starts).astype("datetime64[ns]"),
@@ -151,36 +150,51 @@ def shared_channels(store: Store, models: Collection[Forecaster]) -> list[Channe
     raise UserError("these models share no variable; score them one at a time")
 
 
-def choose_starts(store: Store, test: Period, leads: int | None) -> tuple[np.ndarray, int]:
-    """The rows at 00 and 12 UTC with all their history and truth, and the number of leads."""
+def choose_starts(store: Store, test: Period, leads: int | None, seen: Sequence[Period]) -> tuple[np.ndarray, int]:
+    """The rows at 00 and 12 UTC with all their history and truth, none of which is `seen`; and the number of leads."""
     rows = store.rows(test)
     rows = rows[store.times[rows] % 12 == 0]
-    if leads is None:
-        enough = (n for n in range(40, 4, -4) if 2 * len(store.unbroken(rows, HISTORY - 1, n)) >= len(rows))
-        leads = next(enough, 4)
-    starts = store.unbroken(rows, HISTORY - 1, leads)
-    if not len(starts):
+    seen_so_far = np.cumsum(within(store.times, seen))
+
+    def usable(leads: int) -> np.ndarray:
+        starts = store.unbroken(rows, HISTORY - 1, min(leads, len(store.times)))
+        return starts[seen_so_far[starts + leads] == seen_so_far[starts]] if len(starts) else starts
+
+    leads = leads or next((n for n in range(40, 4, -4) if 2 * len(usable(n)) >= len(rows)), 4)
+    if not len(starts := usable(leads)):
         raise UserError(
-            f"no 00 or 12 UTC start in {test} has {STEP * (HISTORY - 1)} h of history and {STEP * leads} h of truth; "
-            "give another --test or a shorter --lead-hours"
+            f"no 00 or 12 UTC start in {test} has {STEP * (HISTORY - 1)} h of history and {STEP * leads} h of truth "
+            "that no model trained on; give another --test or a shorter --lead-hours"
         )
-    left_out = f"; {len(rows) - len(starts)} more lack history or truth" if len(starts) < len(rows) else ""
+    left_out = f"; {len(rows) - len(starts)} more lack history or unseen truth" if len(starts) < len(rows) else ""
     print(f"test: {test}, {len(starts)} starts, to {STEP * leads} h{left_out}")
     return starts, leads
+
+
+def caveat(model: Forecaster, store: Store, truth: Period) -> str:
+    """What a reader of a model's scores must know."""
+    record, notes = model.record, []
+    if any(truth.overlaps(period) for period in record.trained_on):
+        notes.append("trained on these dates")
+    if not record.finished:
+        notes.append(f"unfinished, at step {record.step:,} of {record.steps:,}")
+    if record.fingerprint and not store.holds(record.periods.train, record.fingerprint):
+        notes.append("trained on other data than this store holds")
+    return "; ".join(notes)
 
 
 @torch.no_grad()
 def score(
     models: dict[str, Forecaster],
     store: Store,
+    channels: list[Channel],
     climatology: Climatology,
     starts: np.ndarray,
     leads: int,
     device: torch.device,
     args: argparse.Namespace,
 ) -> xr.Dataset:
-    """Score the models and the baselines on the channels that they all have."""
-    channels = shared_channels(store, models.values())
+    """Score the models and the baselines."""
     columns = store.columns(channels)
     scorer = Scorer(store.grid, channels, [*models, *BASELINES], leads, device)
 
@@ -227,13 +241,13 @@ def load_models(paths: Sequence[str]) -> dict[str, Forecaster]:
     return {name: load(path) for name, path in zip(names, paths, strict=True)}
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("checkpoints", nargs="*", metavar="CHECKPOINT", help="run folders or model.pt files (the newest finished run)")
     add("--data", metavar="STORE", help="the store (the one that the first model was trained on)")
     add("--test", metavar="P", help="the period of the starts (the first model's test period)")
-    add("--train", metavar="P", help="the period of the climatology (the first model's training period)")
+    add("--train", metavar="P", help="the climatology's period (1990:2019, or what precedes --test)")
     add("--lead-hours", type=lead_hours, metavar="H", help="the longest lead (240, or less to keep half the starts)")
     add("--reference", type=Path, metavar="FILE", help="WeatherBench 2 results, a CSV of RMSEs, or a run's scores")
     add("--reference-model", metavar="NAME", help="which model in FILE (HRES on its own analysis, or the only run)")
@@ -243,8 +257,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--batch-size", type=COUNT, help="starts to roll out at once (4, or 1 for an ensemble)")
     inference_flags(parser)
     add("--out", type=Path, metavar="DIR", help="for scores.nc and scores.csv (RUN/scores for one model, else scores)")
-    args = parser.parse_args(argv)
+    return parser.parse_args(argv)
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
     paths = [path for path in args.checkpoints or [newest_run()] if path not in BASELINES]
     models, device = load_models(paths), pick_device(args.device)
     args.members = ensemble_size(models.values(), args.members)
@@ -254,48 +271,50 @@ def main(argv: Sequence[str] | None = None) -> None:
     test = store.period(args.test) if args.test else periods.test and periods.test.part(store.times)
     if not test:
         raise UserError(f"no test period in {store.path} follows training and validation; give one with --test")
-    starts, leads = choose_starts(store, test, args.lead_hours and args.lead_hours // STEP)
-    truth = np.unique(starts[:, None] + np.arange(1, leads + 1))
     for name, model in models.items():
         if not model.grid.matches(store.grid):
             raise UserError(f"{name} is for the grid {model.grid.describe()}, not {store.grid.describe()}")
         store.columns(model.channels)
-        seen = [period for period in model.record.trained_on if period.holds(store.times[truth]).any()]
-        if seen and not args.allow_seen:
-            raise UserError(
-                f"{name} was trained on {seen[0]}, which these forecasts reach; change --test, or add --allow-seen"
-            )
+        for period in model.record.trained_on:
+            if period.overlaps(test) and not args.allow_seen:
+                raise UserError(
+                    f"{name} was trained on {period}, which these forecasts reach; change --test, or add --allow-seen"
+                )
         model.place(device, args.precision)
+    seen = [] if args.allow_seen else [period for model in models.values() for period in model.record.trained_on]
+    starts, leads = choose_starts(store, test, args.lead_hours and args.lead_hours // STEP, seen)
+    channels = shared_channels(store, models.values())
+    run = Path(paths[0]) if len(paths) == 1 else Path()
+    out = args.out or (run if run.is_dir() else run.parent) / "scores"
 
-    if args.reference:  # read now, so that a fault in it shows before the long work
-        reference = read_reference(args.reference, args.reference_model)
-        check_comparable(reference, store.grid, Period.spanning(store.times[starts]))
-        shared = shared_channels(store, models.values())
-        reference_rmse = comparison(reference, shared, range(STEP, STEP * leads + 1, STEP))
-    past = Period.parse(args.train) if args.train else periods.train
-    rows = np.setdiff1d(store.rows(past), np.union1d(store.rows(test), truth))
+    rows = climatology_rows(store, test, STEP * leads, args.train and Period.parse(args.train))
     if not len(rows):
-        raise UserError(f"{store.path} has nothing of {past} outside the test period for a climatology; give --train")
+        raise UserError(f"{store.path} has nothing outside the test period for a climatology; change --test or --train")
+    climatology = Climatology(store, rows, test)
+    if args.reference:  # read now, so that a fault in it shows before the long work
+        file = args.reference / "scores.nc" if args.reference.is_dir() else args.reference
+        if file.resolve() in [(out / name).resolve() for name in RESULTS]:
+            raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
+        reference = read_reference(file, args.reference_model)
+        baselines = score({}, store, channels, climatology, starts, 1, device, args)
+        check_comparable(reference, store.grid, store.times[starts], baselines)
+        reference_rmse = comparison(reference, channels, range(STEP, STEP * leads + 1, STEP))
 
-    scores = score(models, store, Climatology(store, rows), starts, leads, device, args)
-    scores.attrs.update(grid=str(store.grid), test_period=str(test), climatology_period=str(past.part(store.times)))
-    scores.attrs.update(
-        starts=len(starts), members=args.members, synthetic=int(store.synthetic), store=store.path.resolve().name
-    )
+    scores = score(models, store, channels, climatology, starts, leads, device, args)
+    scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
+    scores.attrs.update(test_period=str(test), starts=len(starts), members=args.members)
+    scores.attrs.update(climatology=climatology.kind, climatology_period=str(climatology.period))
     seconds = [model.record.earlier_seconds + model.record.seconds for model in models.values()]
     scores["training_hours"] = "model", np.array([*seconds, np.nan, np.nan]) / 3600
+    truth = Period(store.times[starts[0] + 1], store.times[starts[-1] + leads])
+    scores["caveat"] = "model", [*(caveat(model, store, truth) for model in models.values()), "", ""]
     for channel, field in zip(store.statics, store.static, strict=True):
         if channel.name == "land_sea_mask":
             scores[channel.name] = ("latitude", "longitude"), field
     if args.reference:
         add_skill(scores, reference.name, reference_rmse)
-
-    run = Path(paths[0]) if len(paths) == 1 else Path()
-    out = args.out or (run if run.is_dir() else run.parent) / "scores"
+    save_scores(scores, out)
     report(scores, args.metric)
-    with atomic(out / "scores.nc") as netcdf, atomic(out / "scores.csv") as csv:
-        scores.to_netcdf(netcdf, engine="netcdf4")
-        write_csv(scores, csv)
     print(f"\nwrote scores.nc and scores.csv to {out}")
 
 

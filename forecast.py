@@ -7,8 +7,11 @@ The files may be in any layout that data.py reads, and need only the model's var
 takes a dataset or paths, and returns a dataset.
 """
 
-import re
+import bisect
+import math
+import shutil
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -17,32 +20,28 @@ import xarray as xr
 from tqdm import tqdm
 
 from data import Store
-from formats.fields import Field, canonical
+from formats.fields import Field, Unusable, canonical, usable
 from formats.files import open_inputs
 from formats.forecasts import LEAD, as_dataset, is_forecast, write_netcdf
-from formats.frames import Reader, common_times
+from formats.frames import Reader, check_orientation, common_times
 from model import Forecaster, ensemble_size, load
 from support.cli import Parser, command, inference_flags, lead_hours
-from support.errors import UserError
+from support.errors import UserError, size_text
 from support.files import atomic
-from support.hardware import pick_device
-from support.periods import STEP, Period, dates, list_times
+from support.hardware import check_fits, pick_device
+from support.periods import STEP, dates, list_times, parse_start
 from support.variables import SYNTHETIC, marked
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
+Start = str | datetime | np.datetime64 | None
 
 
 # ---- The analysis
 
 
-def history_times(model: Forecaster, held: np.ndarray, start: str | None) -> np.ndarray:
+def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarray:
     """The times of the model's input frames, ending at `start` or at the latest time held."""
-    time = int(held[-1])
-    if start:
-        text = re.sub(r"(:00){1,2}Z?$|Z$", "", str(start).replace(" ", "T"))
-        if not re.fullmatch(r"\d{4}-\d\d-\d\d(T(00|06|12|18))?", text):
-            raise UserError(f"--start {start} is not a time at 00, 06, 12 or 18 UTC; write 2026-02-01T12")
-        time = Period.parse(text).first
+    time = int(held[-1]) if start is None else parse_start(start)
     times = time + STEP * np.arange(1 - model.history, 1)
     if len(missing := np.setdiff1d(times, held)):
         raise UserError(
@@ -52,17 +51,23 @@ def history_times(model: Forecaster, held: np.ndarray, start: str | None) -> np.
     return times
 
 
-def from_files(model: Forecaster, fields: Sequence[Field], start: str | None) -> tuple[np.ndarray, int]:
-    fields = [field for field in fields if field.times is not None]
+def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> tuple[np.ndarray, int]:
+    fields = [field for field in usable(contents, [c.name for c in model.channels]) if field.times is not None]
     held = {channel for field in fields for channel in field.channels()}
     if missing := [channel for channel in model.channels if channel not in held]:
         raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
     reader = Reader(fields, model.channels, model.grid)
     for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
-        if any(np.less(grid.shape, model.grid.shape)):
-            raise UserError(f"the analysis is on {grid}, coarser than the model's {model.grid}; use a finer one")
         print(f"regridding from {grid.describe()} to {model.grid.describe()}")
-    times = history_times(model, common_times(reader, None), start)
+    held_times = common_times(reader, None)
+
+    def has_nan(i: int) -> bool:
+        return not reader.read(held_times[i : i + 1])[1].all()
+
+    if start is None and has_nan(len(held_times) - 1):  # a store may be padded, for dates that are yet to come
+        held_times = held_times[: max(1, bisect.bisect_left(range(len(held_times)), True, key=has_nan))]
+        print(f"passed over the times after {dates(held_times[-1])}, which have NaN")
+    times = history_times(model, held_times, start)
     frames, found = reader.read(times)
     if not found.all():
         row, column = np.argwhere(~found)[0]
@@ -70,7 +75,7 @@ def from_files(model: Forecaster, fields: Sequence[Field], start: str | None) ->
     return frames, int(times[-1])
 
 
-def from_store(model: Forecaster, store: Store, start: str | None) -> tuple[np.ndarray, int]:
+def from_store(model: Forecaster, store: Store, start: Start) -> tuple[np.ndarray, int]:
     if not store.grid.matches(model.grid):
         raise UserError(f"the model is for the grid {model.grid.describe()}, not {store.grid.describe()}")
     times = history_times(model, store.times, start)
@@ -78,18 +83,19 @@ def from_store(model: Forecaster, store: Store, start: str | None) -> tuple[np.n
 
 
 def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
-    """Refuse inputs far from the training data, as wrong units make them."""
+    """Refuse inputs far from the training data, as wrong units or an empty field make them."""
     mean, std = (x[: len(model.channels)].cpu().numpy() for x in (model.mean, model.std))
     distance = np.sqrt(np.mean(((frames - mean) / std).astype(np.float64) ** 2, (2, 3))).max(0)
-    variation = (frames.std((2, 3), dtype=np.float64) / std[:, 0, 0]).max(0)
-    for i in np.flatnonzero((distance > 6) | ((variation > 0) & (variation < 0.02))):
+    variation = (frames.std((2, 3), dtype=np.float64) / std[:, 0, 0]).min(0)
+    constant = std[:, 0, 0] == 1  # in training
+    for i in np.flatnonzero((distance > 6) | ((variation < 0.02) & ~constant)):
         raise UserError(
             f"{model.channels[i]} has mean {frames[:, i].mean():.4g} and standard deviation {frames[:, i].std():.4g}, "
-            f"but {mean[i].item():.4g} and {std[i].item():.4g} {model.channels[i].units} in training; check its units"
+            f"but {mean[i].item():.4g} and {std[i].item():.4g} {model.channels[i].units} in training; check that field"
         )
 
 
-def initial_frames(model: Forecaster, analysis: Analysis, start: str | None) -> tuple[np.ndarray, int]:
+def initial_frames(model: Forecaster, analysis: Analysis, start: Start) -> tuple[np.ndarray, int]:
     """The model's (T, C, H, W) history, checked, and the time of its last frame."""
     if isinstance(analysis, xr.Dataset):
         frames, time = from_files(model, canonical(analysis.copy(), "the analysis"), start)
@@ -101,10 +107,18 @@ def initial_frames(model: Forecaster, analysis: Analysis, start: str | None) -> 
             with open_inputs(paths) as fields:
                 frames, time = from_files(model, fields, start)
     check_familiar(model, frames)
+    for i in range(1, len(frames)):
+        check_orientation(frames[i - 1], frames[i], model.channels, time - STEP * (len(frames) - 1 - i))
     return frames, time
 
 
 # ---- The forecast
+
+
+def forecast_bytes(model: Forecaster, hours: int, members: int | None) -> int:
+    if hours <= 0 or hours % STEP:
+        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
+    return 4 * hours // STEP * ensemble_size([model], members) * len(model.channels) * math.prod(model.grid.shape)
 
 
 @torch.no_grad()
@@ -112,8 +126,6 @@ def leads(
     model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int
 ) -> Iterator[xr.Dataset]:
     """Yield the forecast a lead at a time."""
-    if hours <= 0 or hours % STEP:
-        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
     past = torch.from_numpy(frames)[None].to(model.scale.device)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, ensemble_size([model], members), seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
@@ -131,13 +143,15 @@ def leads(
 def forecast(
     checkpoint: str | Path | Forecaster,
     analysis: Analysis,
-    start: str | None = None,
+    start: Start = None,
     lead_hours: int = 240,
     members: int | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
     model = load(checkpoint).place(pick_device(None)) if isinstance(checkpoint, str | Path) else checkpoint
+    size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
+    check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     frames, time = initial_frames(model, analysis, start)
     parts = list(leads(model, frames, time, lead_hours, members, seed))
     whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
@@ -156,6 +170,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     model = load(args.checkpoint)
+    size = forecast_bytes(model, args.lead_hours, args.members)
+    folder = next(folder for folder in (args.out or Path("forecasts/x")).resolve().parents if folder.exists())
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"the forecast is {size_text(size)}, and the disk has {size_text(free)}; ask for fewer leads or members"
+        )
     frames, start = initial_frames(model, args.inputs, args.start)
     out = args.out or Path("forecasts", f"{dates(start)}.nc")
     if out.exists() and not (args.out and is_forecast(out)):

@@ -10,6 +10,7 @@ Tables that follow from the grid (positions, rotations, masks) are built with nu
 import itertools
 import math
 import pickle
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, replace
@@ -25,12 +26,12 @@ from torch.utils.checkpoint import checkpoint
 from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid, harmonics
-from support.hardware import median_seconds, pick_precision, should_compile
+from support.hardware import check_fits, median_seconds, pick_precision, should_compile
 from support.periods import STEP, hours
 from support.record import Record
 from support.variables import Channel
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2  # format 1 lacks some fields, whose defaults are what it meant
 YEAR = 365.2422 * 24
 Shape = tuple[int, int]
 
@@ -56,6 +57,8 @@ class Design:
     tendencies: bool = False
     qk_norm: bool = False
     noise: int = 0  # the length of an ensemble model's noise vector
+    longest_wave: float = math.inf  # hours. The clock's slower waves, which training did not span, stand still
+    held_at: int = 0  # at this time
 
 
 class Backbone(nn.Module):
@@ -192,18 +195,21 @@ class Block(nn.Module):
 # ---- Otter
 
 
-def fourier(x: Tensor, shortest: float, longest: float, count: int) -> Tensor:
-    """Sines and cosines of x at log-spaced periods. The phase needs float64: hours reach 4e5."""
-    periods = torch.logspace(math.log10(shortest), math.log10(longest), count, dtype=torch.float64, device=x.device)
-    phase = 2 * math.pi * x.double()[..., None] / periods
+def fourier(x: Tensor, periods: Tensor) -> Tensor:
+    """Sines and cosines of (..., 1) or (..., periods) values. The phase needs float64: hours reach 4e5."""
+    phase = 2 * math.pi * x.double() / periods
     return torch.cat([phase.sin(), phase.cos()], -1).float()
+
+
+def log_spaced(first: float, last: float, count: int, device: torch.device | str) -> Tensor:
+    return torch.logspace(math.log10(first), math.log10(last), count, dtype=torch.float64, device=device)
 
 
 def position_features(kind: str, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     """(latitude, longitude, features): 256 Fourier features, or the 441 real harmonics to degree 20."""
     if kind == "harmonics":
         return harmonics(lat, lon)
-    north, east = (fourier(torch.from_numpy(x), 0.1, 720, 64).numpy() for x in (lat, lon))
+    north, east = (fourier(torch.from_numpy(x)[:, None], log_spaced(0.1, 720, 64, "cpu")).numpy() for x in (lat, lon))
     return np.concatenate(np.broadcast_arrays(north[:, None], east[None]), -1)
 
 
@@ -453,18 +459,22 @@ class Clock(nn.Module):
 
     "fourier" is the Otter paper's: waves with 16 periods from 3 hours to a year, none of which is a
     day. "solar" is the local solar time at 24 and 12 hours, the season, and the height of the sun.
+    A network cannot know what to make of a wave that its training did not span, so such a wave is held still.
     """
 
-    def __init__(self, kind: str, grid: Grid) -> None:
+    def __init__(self, design: Design, grid: Grid) -> None:
         super().__init__()
-        self.kind, self.size, self.shape = kind, dict(fourier=32, solar=7, none=0)[kind], grid.shape
+        self.design, self.size, self.shape = design, dict(fourier=32, solar=7, none=0)[design.clock], grid.shape
         self.lat, self.lon = table(np.deg2rad(grid.lat)[:, None]), table(np.deg2rad(grid.lon))
 
     def forward(self, time: Tensor) -> Tensor:
-        if self.kind != "solar":
-            waves = fourier(time - int(hours("1979")), 3, 8760, self.size // 2)
-            return waves[..., None, None].expand(-1, -1, *self.shape)
-        day, year = (2 * math.pi * (time.double() / length % 1).float()[:, None, None] for length in (24, YEAR))
+        held, longest = torch.full_like(time, self.design.held_at), self.design.longest_wave
+        if self.design.clock != "solar":
+            periods = log_spaced(3, 8760, self.size // 2, time.device)
+            elapsed = torch.where(periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
+            return fourier(elapsed, periods)[..., None, None].expand(-1, -1, *self.shape)
+        day = 2 * math.pi * (time.double() / 24 % 1).float()[:, None, None]
+        year = 2 * math.pi * ((held if longest < YEAR else time).double() / YEAR % 1).float()[:, None, None]
         local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
         daily = [self.lat.cos() * wave(k * local) for k in (1, 2) for wave in (torch.sin, torch.cos)]
         sun = self.lat.sin() * tilt.sin() - self.lat.cos() * tilt.cos() * local.cos()  # cosine of the zenith angle
@@ -483,7 +493,7 @@ class Forecaster(nn.Module):
         backbone = BACKBONES[design.arch]
         self.grid, self.channels, self.statics, self.history = grid, list(channels), list(statics), backbone.history
         maps = len(channels) + len(statics)
-        self.clock = Clock(design.clock, grid)
+        self.clock = Clock(design, grid)
         self.backbone: Backbone = backbone(design, grid, backbone.history * maps + self.clock.size, len(channels))
         if design.scaled_head:  # a new model is persistence
             for weight in self.backbone.head.parameters():
@@ -550,6 +560,8 @@ class Forecaster(nn.Module):
 
     def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
         """Like `rollout`, yielding (B, members, C, H, W). A member depends on the seed, its start and its number."""
+        size = 3 * members * past.nbytes  # with their normalised copies
+        check_fits(size, past.device, f"{members:,} members", "ask for fewer --members, or a smaller --batch-size")
         seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in range(members)]
         time = torch.tensor(starts.repeat(members), device=past.device)
         for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
@@ -614,23 +626,31 @@ def save(model: Forecaster, path: Path, **extra: Any) -> None:
         weights=model.state_dict(),
     )
     with atomic(path) as partial:
-        try:
-            torch.save(contents | extra, partial)
-        except RuntimeError as error:  # how torch reports a failed write
-            raise UserError(f"could not write {path}; is the disk full? An earlier one is untouched") from error
+        torch.save(contents | extra, partial)
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """The contents of a checkpoint file, or of a run folder's model.pt. Tensors are read on first use."""
+def read_checkpoint(path: str | Path, verify: bool = True) -> dict[str, Any]:
+    """The contents of a checkpoint file, or of a run folder's model.pt. Without `verify`, no tensor is read yet."""
     file = Path(path, "model.pt") if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise UserError(f"there is no checkpoint at {file}; name a run folder or its model.pt")
     try:
+        with zipfile.ZipFile(file) as archive:  # torch writes checksums, but does not read them
+            if verify and archive.testzip():
+                raise ValueError("a checksum fails")
         contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         version = dict(contents)["format"]
-    except (RuntimeError, OSError, pickle.UnpicklingError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint") from error
-    if version != CHECKPOINT_FORMAT:
+    except (
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+        RuntimeError,
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint; copy it again") from error
+    if version not in range(1, CHECKPOINT_FORMAT + 1):
         raise UserError(f"{file} has checkpoint format {version}; update nanoOtter to read it")
     known = {field.name for field in fields(Design) + fields(Record)} | set(BACKBONES)
     if unknown := {*contents["design"], *contents["info"], contents["design"]["arch"]} - known:
@@ -639,7 +659,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def read_record(path: str | Path) -> Record:
-    return Record.from_plain(read_checkpoint(path)["info"])
+    return Record.from_plain(read_checkpoint(path, verify=False)["info"])
 
 
 def load(path: str | Path) -> Forecaster:

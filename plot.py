@@ -21,7 +21,8 @@ from model import read_record
 from support.cli import Parser, command, lead_hours
 from support.errors import UserError, needs_extra
 from support.grids import REGIONS, Box
-from support.variables import BASELINES, SYNTHETIC, Channel, label, marked, shown
+from support.results import caveats
+from support.variables import BASELINES, SYNTHETIC, Channel, labels, marked, shown
 
 Picture = tuple[str, Any]  # a file name and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
@@ -133,6 +134,7 @@ class ScorePictures:
         first, last = scores.start.values[[0, -1]].astype("datetime64[h]")
         starts = f"{scores.starts} starts, {first} to {last}" if first < last else f"start {first}"
         self.data = f"\n{scores.store}, {scores.grid}, {starts}" + (f"\n{SYNTHETIC}" if scores.synthetic else "")
+        self.data += "".join(f"\n{line}" for line in caveats(scores))
 
     def lines(self, axes: Any, values: xr.DataArray, names: Sequence[str], **style: Any) -> None:
         for name in names:
@@ -272,7 +274,7 @@ def forecast_pictures(forecast: xr.Dataset, box: Box) -> Iterator[Picture]:
     note = f"\n{SYNTHETIC}" if forecast.attrs.get("synthetic") else ""
 
     steps = np.unique(np.linspace(0, len(hours) - 1, 3).astype(int))
-    titles = [f"{label(channel)}, +{hours[step]} h" for channel in channels for step in steps]
+    titles = [f"{name}, +{hours[step]} h" for name in labels(channels) for step in steps]
     figure, axes = panels(titles, heading + note, len(steps), (4.2, 2.3))
     for channel, field, row in zip(channels, maps, np.reshape(axes, (-1, len(steps))), strict=True):
         style = colours(crop(field, box))
@@ -280,7 +282,7 @@ def forecast_pictures(forecast: xr.Dataset, box: Box) -> Iterator[Picture]:
         figure.colorbar(meshes[0], ax=row, label=channel.units, shrink=0.8)
     yield "forecast.png", figure
 
-    figure, axes = panels([label(channel) for channel in channels], heading + note, size=(4.6, 2.3))
+    figure, axes = panels(labels(channels), heading + note, size=(4.6, 2.3))
     meshes = [draw_map(ax, x[0], box, coast, **colours(crop(x, box))) for ax, x in zip(axes, maps, strict=True)]
     for channel, mesh in zip(channels, meshes, strict=True):
         figure.colorbar(mesh, label=channel.units, shrink=0.8)

@@ -40,7 +40,7 @@ from data import Store
 from formats.scores import comparison, read_reference
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
-from support import cli, files, hardware, tables, toy
+from support import cli, files, hardware, results, toy
 from support.climatology import Climatology
 from support.errors import UserError
 from support.grids import REGIONS, Grid, harmonics
@@ -209,7 +209,7 @@ def test_harmonics_are_orthonormal():
 
 def test_time_features_keep_their_phase_after_forty_years():
     elapsed = 400_007
-    maps = model.Clock("fourier", GRID)(torch.tensor([int(hours("1979")) + elapsed]))
+    maps = model.Clock(Design(), GRID)(torch.tensor([int(hours("1979")) + elapsed]))
     phases = [2 * math.pi * elapsed / (3 * 2920 ** (i / 15)) for i in range(16)]
     assert np.allclose(maps[0, :, 3, 5], [*map(math.sin, phases), *map(math.cos, phases)], atol=1e-6)
 
@@ -219,7 +219,7 @@ def test_time_features_keep_their_phase_after_forty_years():
 )
 def test_solar_clock_puts_the_sun_where_the_almanac_does(when, lat, lon):
     grid = Grid.regular(360, 181)
-    now, tomorrow = model.Clock("solar", grid)(int(hours(when)) + torch.tensor([0, 24]))
+    now, tomorrow = model.Clock(Design(clock="solar"), grid)(int(hours(when)) + torch.tensor([0, 24]))
     row, column = np.unravel_index(now[-1].argmax().item(), grid.shape)
     assert abs(grid.lat[row] - lat) <= 1 and grid.lon[column] == lon
     assert torch.equal(now[:4], tomorrow[:4])
@@ -278,18 +278,18 @@ def test_a_new_scaled_head_is_persistence():
 
 def test_checkpoint_describes_itself(trained, store):
     saved = torch.load(trained / "model.pt", weights_only=True)
-    assert (saved["format"], saved["design"]["dim"], saved["latitude"]) == (1, 16, GRID.lat.tolist())
+    assert (saved["format"], saved["design"]["dim"], saved["latitude"]) == (2, 16, GRID.lat.tolist())
     assert saved["channels"][0] == dict(name=Z, level=500, units="m2 s-2")
     assert saved["info"]["periods"]["test"] == "2001-01-28T00:2001-01-30T18"
     assert np.array_equal(saved["weights"]["static"], store.static)
-    torch.save(saved | dict(format=2), "newer.pt")
+    torch.save(saved | dict(format=3), "newer.pt")
     Path("cut.pt").write_bytes((trained / "model.pt").read_bytes()[:5000])
     torch.save(saved | dict(design=saved["design"] | dict(experts=8)), "new-design.pt")
     torch.save(saved | dict(design=saved["design"] | dict(arch="graph")), "new-backbone.pt")
     torch.save(saved | dict(info=saved["info"] | dict(mood=1)), "new-record.pt")
     torch.save(torch.zeros(3), "other.pt")
     for name, cause in (
-        ("newer.pt", "format 2"),
+        ("newer.pt", "format 3"),
         ("new-design.pt", "experts.*update nanoOtter"),
         ("new-backbone.pt", "graph.*update nanoOtter"),
         ("new-record.pt", "mood.*update nanoOtter"),
@@ -554,6 +554,7 @@ def test_periods_include_both_ends_whole():
         ("--loss-weights rain=1", "no rain"),
         ("--loss-weights msl", "loss-weights"),
         ("--rollout 5:2", "rollout"),
+        ("--ensemble 2 --loss rmse", "no reason to differ"),
         ("--epochs 2", "not both"),
         ("--lr nan", "at least"),
         ("--device tpu", "no device"),
@@ -651,20 +652,89 @@ def test_recomputed_rollout_has_the_gradient_of_a_plain_one(low_memory):
     assert all(torch.allclose(net.get_parameter(name).grad, grad, atol=1e-6) for name, grad in plain.items())
 
 
-def test_rollout_fine_tuning_has_the_papers_defaults():
-    years = np.arange("2005", "2022", dtype="datetime64[Y]")
-    times = np.concatenate([hours(year + 1) - 6 * np.arange(17, 0, -1) for year in years])
-    convert(xr.concat([weather(17, dates(t))[[MSL]] for t in times[::17]], "time"))
-    run(train, "--data store --dim 16 --heads 2 --depths 0 0 1 --steps 1 --out parent", CPU)
+def year_ends(first, last, name="store"):
+    """A store with the last 17 frames of each year."""
+    starts = hours(np.arange(str(first + 1), str(last + 2), dtype="datetime64[Y]")) - 6 * 17
+    return convert(xr.concat([weather(17, dates(start))[[MSL]] for start in starts], "time"), name=name)
+
+
+def periods_of(folder):
+    """The years of a run's training, validation and test periods."""
+    periods = torch.load(Path(folder, "model.pt"))["info"]["periods"].values()
+    return [period and f"{period[:4]}:{period.split(':')[-1][:4]}" for period in periods]
+
+
+SMALLEST = "--dim 16 --heads 2 --depths 0 0 1 --steps 1 --device cpu"
+
+
+def test_rollout_fine_tuning_has_the_papers_defaults_and_its_children_get_all_the_years_back():
+    year_ends(2005, 2021)
+    run(train, SMALLEST, "--data store --out parent")
     run(train, "--init-from parent --rollout 4:12 --out child", CPU)
-    periods = torch.load("child/model.pt")["info"]["periods"]
-    assert [period[:4] + period[14:18] for period in periods.values()] == ["20072019", "20212021", "20202020"]
+    assert periods_of("child") == ["2007:2019", "2021:2021", "2020:2020"]
     rows = log("child")
     assert len(rows) == int(rows[-1]["samples"]) == 13 * 2  # one epoch at batch 1
     assert float(rows[0]["lr"]) == pytest.approx(2e-6) and float(rows[-1]["lr"]) < 2e-8
     assert sorted({int(row["horizon"]) for row in rows}) == list(range(4, 13))
     with pytest.raises(UserError, match="trained on 2005"):  # the parent's years count too
         run(evaluate, "child --test 2006 --lead-hours 6")
+    run(distill, "--teacher child --student-blocks 1 --steps 1 --out student")
+    assert periods_of("student") == ["2005:2019", "2021:2021", "2020:2020"]
+
+
+def test_a_child_on_a_later_store_never_trains_on_an_ancestors_test_year():
+    year_ends(2018, 2021), year_ends(2020, 2025, "later"), year_ends(2026, 2028, "latest")
+    run(train, SMALLEST, "--data store --out parent")
+    run(train, "--init-from parent --data later --steps 1 --out child")
+    assert periods_of("child") == ["2021:2024", "2025:2025", "2020:2020"]
+    run(train, "--init-from parent --data latest --steps 1 --out other")
+    run(train, "--init-from other --data later --steps 1 --out grandchild")
+    assert periods_of("grandchild")[0] == "2021:2024"
+
+
+def test_children_keep_static_fields_that_their_store_lacks(trained):
+    store = convert(weather(120).drop_vars(["land_sea_mask", "geopotential_at_surface"]))
+    run(train, "--data store --steps 1 --lr 0 --out child --init-from", trained)
+    run(distill, "--data store --student-blocks 11 --steps 1 --lr 0 --out student --teacher", trained)
+    assert not store.statics and same_weights("child", trained) and same_weights("student", trained)
+
+
+def test_children_inherit_the_schedule(store):
+    run(train, TINY, "--recipe tuned --steps 10 --warmup 4 --final-lr 0.5 --out parent --data", store.path)
+    run(distill, "--teacher parent --student-blocks 1 --recipe scratch --out student")
+    assert [row["lr"] for row in log("student")] == [row["lr"] for row in log("parent")]
+    run(train, "--init-from parent --steps 10 --out child")
+    assert [float(row["lr"]) for row in log("child")[:7]] == pytest.approx([3e-4] * 7)
+
+
+def test_default_periods_that_are_short_or_touch_training_still_work():
+    convert(xr.concat([weather(33, start)[[MSL]] for start in ("2019-12-20", "2020-12-24")], "time"))
+    run(train, SMALLEST, "--data store --out run")  # the store ends at 2021-01-01T00
+    assert periods_of("run") == ["2019:2019", None, "2020:2020"]
+    convert(weather(40, "2021-01-01T06")[[MSL]])
+    run(train, SMALLEST, "--data store --train 2021:2022 --out later")
+    run(evaluate, "later --lead-hours 24")
+    assert str(xr.load_dataset("later/scores/scores.nc").start.values[-1])[:13] == "2020-12-30T12"
+
+
+@pytest.mark.parametrize("clock", ["fourier", "solar"])
+def test_no_clock_feeds_a_wave_that_training_did_not_span(clock, store):
+    run(train, TINY, "--steps 1 --out run --clock", clock, "--data", store.path)  # on 24 days
+    maps = model.load("run").clock(torch.tensor(store.times[0] + 24 * np.array([0, 11, 100])))
+    moving = [not torch.equal(wave[0], wave[1]) or not torch.equal(wave[0], wave[2]) for wave in maps.unbind(1)]
+    if clock == "solar":  # at the same hour of the day
+        assert not any(moving)
+    else:
+        assert moving[1:16] == [3 * 2920 ** (i / 15) < 24 * 24 for i in range(1, 16)]
+
+
+def test_a_year_of_data_gets_the_whole_clock():
+    times = np.delete(np.arange(hours("2003"), hours("2004"), 6), [100, 101])
+    data.create_store(Path("year"), Grid.regular(8, 4), [Channel("x", None, "1")], {})
+    data.append(Path("year"), [(times, np.random.default_rng(0).random((len(times), 1, 4, 8), np.float32))])
+    run(train, SMALLEST, "--data year --train 2003 --out run")
+    now = torch.tensor([400_000])
+    assert torch.equal(model.load("run").clock(now), model.Clock(Design(), Grid.regular(8, 4))(now))
 
 
 @pytest.mark.parametrize("parent", ["trained", "trained_fuxi"])
@@ -746,6 +816,42 @@ def test_a_signal_saves_and_exits(signum, store, base_run, monkeypatch):
         run(train, TINY, CPU, "--steps 3 --out run --data", store.path)
     run(train, CPU, "--resume --out run")
     assert same_weights("run", base_run)
+
+
+def test_a_run_killed_before_its_first_save_resumes_as_itself(store, base_run, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_step(patch, [2], lambda loss: 1 // 0)
+        run(train, TINY, CPU, "--steps 3 --out run --data", store.path)
+    run(train, CPU, "--resume --out run")
+    assert same_weights("run", base_run)
+    Path("run/resume.pt").unlink(), Path("run/model.pt").unlink()
+    with pytest.raises(UserError, match=r"no resume\.pt"):
+        run(train, "--resume --out run")
+    assert len(log("run")) == 3
+
+
+def damage(path, position, change):
+    contents = bytearray(Path(path).read_bytes())
+    position = int(position * len(contents))
+    new = change(contents[position])
+    contents[position : position + len(new)] = new
+    Path(path).write_bytes(contents)
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("run/model.pt", lambda byte: [byte ^ 1]),
+        ("store/frames.bin", lambda _: bytes(8192)),
+        ("store/frames.bin", lambda byte: [byte ^ 1]),
+        ("store/index.bin", lambda byte: [byte ^ 64] * 8),
+    ],
+)
+def test_damage_to_a_model_or_a_store_is_an_error(file, change, trained, store):
+    shutil.copytree(trained, "run"), shutil.copytree(store.path, "store")
+    damage(file, 0.93, change)
+    with pytest.raises(UserError, match="damaged"):
+        run(evaluate, "run --data store --lead-hours 6")
 
 
 def test_a_run_is_saved_by_the_clock(store, monkeypatch):
@@ -1217,11 +1323,97 @@ def test_smoothed_climatology_equals_a_plain_loop():
     store = store_of_times(times, values)
     moments = [time.timetuple() for time in dates(times).tolist()]
     for _ in "computed", "cached":
-        climatology = Climatology(store, np.arange(len(times)))
+        climatology = Climatology(store, np.arange(len(times)), Period.parse("2020"))
         for when, day, hour in ("2020-01-03T06", 3, 6), ("2020-12-31T18", 366, 18), ("2021-07-01T00", 182, 0):
             apart = np.array([min(abs(m.tm_yday - day), 366 - abs(m.tm_yday - day)) for m in moments])
             window = np.maximum(0, 1 - apart / 30) * [m.tm_hour == hour for m in moments]
             assert np.allclose(climatology.at(hours([when]))[0], np.average(values, 0, window), atol=1e-4)
+
+
+def seasons(missing=(), roll=0):
+    """Two years and a January of a field that is mostly its seasons, as the store `dates`."""
+    times = np.arange(hours("2018"), hours("2020-02"), 6)
+    season = np.cos(2 * np.pi * times / 8766)[:, None, None, None] * np.array([[9.0, -3], [2, 5]])
+    values = np.roll(season + np.random.default_rng(0).normal(size=season.shape), roll, -1)
+    shutil.rmtree("dates", ignore_errors=True)
+    return store_of_times(np.delete(times, missing), np.delete(values, missing, 0))
+
+
+def persistence_acc():
+    run(evaluate, "persistence --data dates --test 2020 --lead-hours 6")
+    return csv_scores("scores")["persistence", "x", "", "global", "6", "acc"]
+
+
+def test_the_climatology_stays_seasonal_with_a_gap_a_replaced_store_or_a_cut_cache():
+    seasons(roll=1)
+    persistence_acc()
+    seasons()
+    acc = persistence_acc()
+    assert abs(acc) < 0.2 and xr.load_dataset("scores/scores.nc").climatology == "seasonal"
+    (cache,) = Path("datasets/climatology").iterdir()
+    cache.write_bytes(cache.read_bytes()[:1000])
+    assert persistence_acc() == acc
+    seasons(missing=[700])
+    assert persistence_acc() == pytest.approx(acc, abs=0.01)
+
+
+def test_the_climatology_does_not_follow_the_model(trained):
+    run(train, "--train 2001-01-20:2001-01-24 --steps 1 --lr 0 --out child --init-from", trained)
+    (
+        run(evaluate, trained, "child --lead-hours 6 --out one"),
+        run(evaluate, "child", trained, "--lead-hours 6 --out two"),
+    )
+    scores, key = csv_scores("one"), (MSL, "", "global", "6", "acc")
+    assert scores == csv_scores("two") and scores["child", *key] == scores["otter", *key]
+
+
+def test_caveats_are_in_the_table_the_file_and_the_pictures(store, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        at_step(patch, [0], lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+        run(train, TINY, "--steps 3 --out run --data", store.path)
+    convert(weather(120).roll(longitude=5))  # with the same moments
+    run(evaluate, "run --data store --test 2001-01-10 --allow-seen --lead-hours 6")
+    expected = "trained on these dates; unfinished, at step 1 of 3; trained on other data than this store holds"
+    assert expected in capsys.readouterr().out and xr.load_dataset("run/scores/scores.nc").caveat[0] == expected
+    assert expected in drawn(monkeypatch, "run")["rmse"].get_suptitle()
+
+
+def test_wind_at_10_hpa_and_at_10_m_are_told_apart():
+    wind = (weather(40)[Z].assign_coords(level=[10, 850]) / 1000).assign_attrs(units="m s-1")
+    convert(xr.Dataset(dict(u=wind, u10=wind.isel(level=1, drop=True) / 2)))
+    run(evaluate, "persistence --data store --lead-hours 6")
+    rmse = xr.load_dataset("scores/scores.nc").rmse.sel(model="persistence", region="global", lead_hours=6)
+    assert (
+        rmse.sel(channel="u10").item() == pytest.approx(rmse.sel(channel="u850").item() / 2, rel=1e-3)
+        and "u10hPa" in rmse.channel
+    )
+
+
+def test_other_scores_are_set_aside_and_an_input_is_never_replaced(trained):
+    run(evaluate, trained, "--lead-hours 6 --out scores")
+    Path("scores/plots").mkdir(), Path("scores/plots/rmse.png").touch()
+    first = Path("scores/scores.csv").read_bytes()
+    run(evaluate, trained, "--lead-hours 6 --out scores")
+    assert sorted(os.listdir("scores")) == ["plots", "scores.csv", "scores.nc"]
+    with pytest.raises(UserError, match="place of the reference"):
+        run(evaluate, trained, "--lead-hours 6 --out scores --reference scores/scores.csv")
+    run(evaluate, trained, "--lead-hours 6 --out scores --test 2001-01-29T00")
+    (earlier,) = Path("scores/earlier").iterdir()
+    assert (earlier / "scores.csv").read_bytes() == first and (earlier / "plots/rmse.png").exists()
+    assert not Path("scores/plots").exists()
+
+
+@pytest.mark.parametrize("name", ["scores.csv", "scores.nc"])
+def test_a_reference_from_other_dates_is_refused(name, trained):
+    run(evaluate, trained, "--test 2001-01-26 --lead-hours 6 --out other")
+    Path("other", name).rename(name)
+    with pytest.raises(UserError, match="same --test"):
+        run(evaluate, trained, "--lead-hours 6 --out scores --reference", name)
+
+
+def test_a_references_units_are_converted():
+    Path("table.csv").write_text("variable,level,lead_hours,rmse,units\nz,500,24,5,m\nmsl,,24,0.6,hPa\nt2m,,24,1,degC")
+    assert list(read_reference(Path("table.csv"), None).rmse.values()) == pytest.approx([49.03325, 60, 1])
 
 
 def test_dates_that_a_model_trained_on_need_a_flag(trained):
@@ -1313,7 +1505,7 @@ def test_skill_score_equals_a_calculation_by_hand(form, store):
     evaluate.add_skill(scores, reference.name, comparison(reference, store.channels, [24, 48, 72]))
     # At 24 h: (1 - 40/50 + 1 - 0.6/0.5) / 2 = 0. At 72 h: (1 - 90/100 + 1 - 1/2) / 2 = 0.3. z850 is no headline.
     assert scores.skill.values[0] == pytest.approx([0, math.nan, 0.3], nan_ok=True)
-    table = tables.skill_table(scores)
+    table = results.skill_table(scores)
     assert "averaged over z500 t2m" in table and table.split()[-2:] == ["+30.00%", "+15.00%"]
 
 
@@ -1323,7 +1515,7 @@ def test_skill_against_another_run_and_refusals(trained, trained_fuxi, capsys):
         run(evaluate, trained, trained_fuxi, "--lead-hours 24 --reference", reference)
         assert "6-24 h is the mean over 6, 12, 18, 24 h" in capsys.readouterr().out
         assert np.allclose(xr.load_dataset("scores/scores.nc").skill.sel(model="fuxi"), 0)
-    for name, cause in ("x_240x121_2001.nc", "240x121 grid"), ("x_32x17_2020.nc", "covers 2020, not 2001"):
+    for name, cause in ("x_240x121_2001.nc", "240x121 grid"), ("x_32x17_2020.nc", "covers 2020-01-01"):
         with pytest.raises(UserError, match=cause):
             run(evaluate, trained, "--lead-hours 24 --reference", made_up_reference("hours").rename(name))
     for text, cause in (
@@ -1398,6 +1590,34 @@ def test_python_forecast_takes_paths(trained):
         xr.testing.assert_allclose(forecast.forecast(model.load(trained), analysis, lead_hours=6), expected, rtol=1e-4)
 
 
+def test_a_padded_zarr_store_starts_from_its_last_whole_time(trained):
+    padded = weather(40)[[Z, T2M, MSL]]
+    padded[MSL][9:], padded[Z][11:], padded[T2M][11:] = np.nan, np.nan, np.nan
+    padded.to_zarr("padded.zarr", zarr_format=2)
+    assert forecast.forecast(trained, "padded.zarr", lead_hours=6).time == padded.time[8].values
+
+
+@pytest.mark.parametrize("start", ["2001-01-02T06:00:00+00:00", "2001-01-02T08+02:00", weather().time.values[5]])
+def test_forms_of_the_start(start, trained):
+    assert forecast.forecast(trained, weather(), start, 6).time == np.datetime64("2001-01-02T06")
+
+
+@pytest.mark.parametrize("flags", ["--members 1000000000", "--lead-hours 6000000000"])
+def test_a_forecast_that_cannot_fit_is_refused_with_its_size(flags, ensemble, store):
+    with pytest.raises(UserError, match=r"[\d,.]{6,} GB"):
+        run(forecast, ensemble, store.path, flags)
+    with pytest.raises(UserError, match=r"GiB|no 00 or 12 UTC start"):
+        run(evaluate, ensemble, flags)
+    with pytest.raises(UserError, match="GiB"):
+        forecast.forecast(ensemble, weather(), members=10**9)
+
+
+def test_a_failed_write_is_one_line_and_leaves_no_file(trained, store):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    output = spawn("forecast.py", trained, store.path, "--out f.nc", prelude=limit).communicate()[0]
+    assert output == "error: could not write f.nc; is the disk full? An earlier one is untouched\n" and not os.listdir()
+
+
 def test_forecast_regrids_a_finer_analysis(trained):
     fine, coarse = (
         forecast.forecast(trained, weather(grid=grid), lead_hours=6) for grid in (Grid.regular(96, 49), GRID)
@@ -1416,6 +1636,7 @@ def test_forecast_refusals(trained):
         (clean.assign({MSL: (clean[MSL] / 100).assign_attrs(units="Pa")}), "mean_sea_level_pressure runs from"),
         (unlabelled, "geopotential 500 hPa has mean"),
         (holed, "NaN at 2001-01-02T12"),
+        (clean.assign({T2M: clean[T2M].where(clean.time != clean.time[-2], 280)}), "2m_temperature has mean"),
         (weather(grid=Grid.regular(16, 9)), "coarser"),
     ]:
         with pytest.raises(UserError, match=cause):

@@ -14,7 +14,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,12 +24,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, Design, Forecaster, load, read_checkpoint, save, seed_from
+from model import BACKBONES, YEAR, Design, Forecaster, load, read_checkpoint, save, seed_from
 from muon import Muon
 from support import cli, hardware, lineage, processes, runs, toy
 from support.cli import CHANCE, COUNT, REAL, SHARE, as_typed, flag_group, number
 from support.errors import LESS_MEMORY, UserError
-from support.periods import split, spread
+from support.periods import STEP, split, spread
 from support.processes import RANK, WORLD
 from support.stats import fair_crps
 from support.variables import Channel, is_named, marked
@@ -105,8 +105,10 @@ class Settings:
         flags["depths"] = BACKBONES[flags.get("arch", cls.arch)].stages(flags.get("depths", cls.depths))
         return cls(**flags)
 
-    def design(self) -> Design:
-        return Design(**{field.name: getattr(self, field.name) for field in fields(Design)})
+    def design(self, parent: Design | None = None) -> Design:
+        """What the model flags say. The design's other fields stay as a parent has them."""
+        base = parent or Design()
+        return replace(base, **{name: value for name, value in vars(self).items() if hasattr(base, name)})
 
     @property
     def samples_per_step(self) -> int:
@@ -348,11 +350,12 @@ class Trainer:
                 raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
             states = [optimiser.state_dict() for optimiser in self.optimisers]
             save(self.model, out / "resume.pt", optimisers=states, loss_scale=self.loss_scale)
-            save(self.model, out / "model.pt")
+            if self.model.record.step:
+                save(self.model, out / "model.pt")
         processes.wait_for_all()  # torchrun kills them all soon after one has exited
 
     def restore(self, out: Path) -> None:
-        saved = read_checkpoint(out / "resume.pt")
+        saved = read_checkpoint(out / "resume.pt", verify=False)  # loading its weights did that
         for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
             optimiser.load_state_dict(state)
         if self.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
@@ -385,6 +388,8 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
     if first:
         print(f"resuming from step {first}", flush=True)
         trainer.restore(out)
+    else:
+        trainer.save(out)  # so that --resume finds the run, however early it is killed
 
     batches = store.batches(training_rows(model, store, settings), model.device)
     bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
@@ -446,22 +451,31 @@ def check_memory(design: Design, store: Store, settings: Settings) -> None:
 
 
 def build(design: Design, store: Store, settings: Settings, parent: Forecaster | None = None) -> Forecaster:
-    """A new forecaster for a store, with random weights, the training period's statistics and its record."""
+    """A new forecaster for a store: random weights, a record, and statistics unless a parent has them all."""
+    if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
+        raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
+    history, ahead = BACKBONES[design.arch].history, settings.rollout[1]
     train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
-    if parent:
-        periods = lineage.inherited_periods(parent, store, train, val, rollouts=settings.rollout[1] > 1)
-    else:
-        periods = split(store.times, train, val)
-    samples = store.samples(periods.train, BACKBONES[design.arch].history, settings.rollout[1])
+    periods = (
+        lineage.inherited_periods(parent, store, train, val, ahead > 1) if parent else split(store.times, train, val)
+    )
+    if not val and periods.val and not len(store.unbroken(store.rows(periods.val)[:-ahead], history - 1, ahead)):
+        periods = periods._replace(val=None)  # the default one is too short for a sample
+    samples = store.samples(periods.train, history, ahead)
     steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
+    spanned = 1.05 * STEP * len(store.rows(periods.train))  # a year with a few gaps is a year
+    if not parent and spanned < YEAR:
+        design = replace(design, longest_wave=spanned, held_at=int(store.times[samples[len(samples) // 2]]))
     check_memory(design, store, settings)
 
     torch.manual_seed(settings.seed)
-    model = Forecaster(design, store.grid, store.channels, store.statics)
-    mean, std = store.statistics(periods.train)
-    for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):
-        buffer.copy_(torch.from_numpy(values)[:, None, None])
-    model.static.copy_(torch.from_numpy(store.static))
+    static = lineage.static_fields(store, parent)
+    model = Forecaster(design, store.grid, store.channels, list(static))
+    model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
+    if not parent or not {*model.channels, *model.statics} <= {*parent.channels, *parent.statics}:
+        mean, std = store.statistics(periods.train, model.static.numpy())
+        for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):
+            buffer.copy_(torch.from_numpy(values)[:, None, None])
     flags = {name: value for name, value in vars(settings).items() if name not in runs.FREE_ON_RESUME}
     model.record = lineage.new_record(store, periods, flags, steps, parent.record if parent else None)
     return model
@@ -505,11 +519,11 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
         typed=typed,
     )
     for flag, own in vars(parent.design).items():
-        if flag not in ADJUSTABLE and getattr(settings, flag) != own:
+        if flag not in ADJUSTABLE and getattr(settings, flag, own) != own:
             raise UserError(f"{settings.init_from} has {as_typed(flag, own)}, which its weights fix; leave that out")
     if settings.recipe not in (None, parent.record.pretraining["recipe"]):
         raise UserError(f"{settings.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
-    model = build(settings.design(), store, settings, parent)
+    model = build(settings.design(parent.design), store, settings, parent)
     lineage.adapt(parent, model)
     return model, store, settings
 

@@ -1,6 +1,7 @@
 """Any dataset to `Field`s: one variable of one file under its WeatherBench name, not yet read.
 
-xarray does the decoding. A field knows how to deliver SI values in the store's order.
+xarray does the decoding. A field knows how to deliver SI values in the store's order. A variable
+that cannot be used becomes an `Unusable`, which stops a command only if it was asked for.
 """
 
 import math
@@ -8,59 +9,66 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from support.errors import UserError, first_line
+from support.errors import UserError, first_line, listed
 from support.grids import Grid
-from support.periods import hours
+from support.periods import STEP, hours
 from support.variables import GRAVITY, VARIABLES, Channel, is_named
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
-AXES = {
+AXES = {  # the names that they go by, where CF attributes do not tell
     "time": ("valid_time", "time"),
     "level": ("pressure_level", "level", "plev", "isobaricinhpa", "lev"),
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon"),
 }
-REFUSED_AXES = {
-    "several ensemble members; keep one, or use the reanalysis": ("number", "member", "realization"),
-    "forecast steps; use analyses": ("step", "prediction_timedelta", "forecast_period", "lead_time"),
-}
-ALIASES = {
-    "gh": "geopotential", "geopotential_height": "geopotential", "orography": "geopotential_at_surface",
-    "2t": "2m_temperature", "10u": "10m_u_component_of_wind", "10v": "10m_v_component_of_wind",
-    "total_precipitation": "total_precipitation_6hr",
+MEMBERS = "number", "member", "realization"
+STEPS = "step", "prediction_timedelta", "forecast_period", "lead_time"
+ALIASES = {  # other centres' names, and CF's for the same thing in other units
+    "z": "gh hgt zg h geopotential_height", "t": "air ta", "q": "shum hus qv", "r": "rhum hur", "u": "uwnd ua",
+    "v": "vwnd va", "w": "omega wap", "msl": "slp psl prmsl air_pressure_at_sea_level", "t2m": "2t var_2t tas",
+    "u10": "10u var_10u u10m uas", "v10": "10v var_10v v10m vas", "tp": "total_precipitation",
+    "geopotential_at_surface": "orography orog surface_altitude phis", "lsm": "land_area_fraction",
 }  # fmt: skip
+ALIAS_OF = {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
+AT_HEIGHT = {("temperature", 2.0): "t2m", ("u_component_of_wind", 10.0): "u10", ("v_component_of_wind", 10.0): "v10"}
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
-# For each SI unit: other units, in lower case without spaces or carets, and the scale and shift from them.
+ACCUMULATED = "cp", "lsp", "sf", "csf", "lsf", "e", "es", "pev", "ro", "sro", "ssro", "smlt", "ewss", "nsss"
+UNSTATED_UNITS = dict.fromkeys(["gh", "hgt", "zg", "geopotential_height", "orog", "orography"], "m")
+UNSTATED_UNITS |= {"relative_humidity": "1"}  # WeatherBench 2's. Other variables with no units have ERA5's
+# For each SI unit: other units, as `conversion` spells them, and the scale and shift from them.
 UNITS: dict[str, dict[str, tuple[float, float]]] = {
-    "m2 s-2": {"m2s-2 m2/s2 jkg-1 j/kg": (1, 0), "m gpm metres meters": (GRAVITY, 0), "dam": (10 * GRAVITY, 0)},
-    "K": {
-        "k kelvin degk degreesk": (1, 0),
-        "c degc °c celsius degreec degreesc degreecelsius degreescelsius": (1, 273.15),
-    },
-    "Pa": {"pa pascal pascals": (1, 0), "hpa mb mbar millibar millibars": (100, 0), "kpa": (1000, 0)},
+    "m2 s-2": {"m2s-2 m2/s2 jkg-1 j/kg": (1, 0), "m gpm": (GRAVITY, 0), "dam gpdm gpdam": (10 * GRAVITY, 0)},
+    "K": {"k": (1, 0), "c": (1, 273.15)},
+    "Pa": {"pa": (1, 0), "hpa mb mbar": (100, 0), "kpa": (1000, 0)},
     "kg kg-1": {"kgkg-1 kg/kg 1": (1, 0), "gkg-1 g/kg": (1e-3, 0)},
     "m s-1": {"ms-1 m/s": (1, 0), "kt knot knots": (1852 / 3600, 0)},
     "Pa s-1": {"pas-1 pa/s": (1, 0), "hpas-1 hpa/s": (100, 0)},
     "s-1": {"s-1 1/s /s": (1, 0)},
     "%": {"% percent": (1, 0), "1 (0-1) fraction dimensionless": (100, 0)},
-    "m": {"m metres meters": (1, 0), "mm kgm-2 kg/m2": (1e-3, 0)},
+    "m": {"m": (1, 0), "mm kgm-2 kg/m2": (1e-3, 0)},
     "1": {"1 (0-1) ~ - fraction dimensionless numeric proportion": (1, 0), "%": (0.01, 0)},
     "radians": {"radians radian rad": (1, 0), "degrees": (math.pi / 180, 0)},
+    "J m-2": {"jm-2 j/m2 wm-2s": (1, 0)},
 }
+SPELLINGS = {
+    r"^(°|deg(rees?)?)[ _]?(?=[kc])": "", "kelvins?": "k", "celsius": "c", "met(er|re)s?": "m", "sec(ond)?s?": "s",
+    "pascals?": "pa", "bars": "bar", "hecto": "h", "kilo": "k", "milli": "m", "grams?": "g", " per ": "/",
+    r"[\s*^_.]": "",
+}  # fmt: skip
 
 
-def conversion(units: str, to: str, what: str) -> tuple[float, float]:
-    spelling = re.sub(r"[\s*^_.]", "", units).lower()
-    for spellings, scale_and_shift in UNITS[to].items():
-        if spelling in spellings.split():
-            return scale_and_shift
-    raise UserError(f"{what} is in {units!r}, which cannot be converted to {to}; check its units attribute")
+def conversion(units: str, to: str) -> tuple[float, float] | None:
+    """The scale and shift from some units to SI's, if they measure the same thing."""
+    units = units.lower()
+    for pattern, short in SPELLINGS.items():
+        units = re.sub(pattern, short, units)
+    return next((factors for spellings, factors in UNITS[to].items() if units in spellings.split()), None)
 
 
 def attempt(source: str, action: Callable[[], Any]) -> Any:
@@ -90,16 +98,21 @@ class Field:
     """One variable of one file. Its array has canonical axis names and order, and is not yet in memory."""
 
     source: str
+    key: str  # its name there
     name: str
     array: xr.Variable
     grid: Grid
     levels: list[float | None]
     times: np.ndarray | None  # None for a static field; -1 for a time that is not a whole hour
     preliminary: np.ndarray  # for each time: is it ERA5T?
-    hourly: bool  # an accumulation over one hour
+    summed: float  # the hours that each value is a total over; 0 for a snapshot
     encoding: dict[str, Any]
     units: str  # as the file has them
     close: Callable[[], None]  # frees the open file's caches; reading opens it again
+
+    @property
+    def hourly(self) -> bool:
+        return self.summed == 1
 
     def channels(self) -> list[Channel]:
         units = VARIABLES[self.name].units if self.name in VARIABLES else self.units
@@ -108,80 +121,213 @@ class Field:
     def to_si(self) -> tuple[float, float]:
         if self.name not in VARIABLES or not self.units:
             return 1, 0
-        return conversion(self.units, VARIABLES[self.name].units, f"{self.source}: {self.name}")
+        if factors := conversion(self.units, to := VARIABLES[self.name].units):
+            return factors
+        raise UserError(
+            f"{self.source}: {self.name} is in {self.units!r}, not a kind of {to}; check its units attribute"
+        )
 
     def read(self, steps: np.ndarray, levels: Sequence[int]) -> np.ndarray:
         """Values at these positions in `times` and `levels`, as (time, level, latitude, longitude)."""
         part = self.array.isel({"time": steps, "level": levels}, missing_dims="ignore")
-        part = attempt(self.source, part.compute).set_dims(tuple(AXES))
-        values, (scale, shift) = part.values, self.to_si()
+        values = attempt(self.source, part.compute).set_dims(tuple(AXES)).values
+        (low, high), (scale, shift) = valid_range(self.array.attrs, self.encoding), self.to_si()
+        if not low <= values.min() <= values.max() <= high:
+            values = np.where((low <= values) & (values <= high), values, np.nan)
         return (values if (scale, shift) == (1, 0) else values * scale + shift).astype(np.float32, copy=False)
 
 
-def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field]:
+class Unusable(NamedTuple):
+    source: str
+    key: str
+    name: str
+    why: str  # follows the variable's name in a sentence
+
+
+def valid_range(attrs: dict[Any, Any], encoding: dict[str, Any]) -> tuple[float, float]:
+    """What lies outside is missing: by the attributes, or as netCDF's default fill value. xarray applies neither."""
+    limits = np.array(attrs.get("valid_range", [attrs.get("valid_min", -9.9e36), attrs.get("valid_max", 9.9e36)]))
+    stated = [np.asarray(attrs[key]) for key in ("valid_range", "valid_min", "valid_max") if key in attrs]
+    if encoding.get("dtype") == np.int16 and not stated and not encoding.keys() & {"_FillValue", "missing_value"}:
+        stated = [limits := np.array([-32766, 32767])]
+    step = encoding.get("scale_factor", 1)
+    if stated and stated[0].dtype.kind in "iu":  # in packed units
+        limits = np.sort((limits + np.array([-0.5, 0.5])) * step + encoding.get("add_offset", 0))
+    return float(limits[0]), float(limits[1])
+
+
+def axis_kind(name: Any, coord: xr.Variable) -> str | None:
+    """A key of AXES, "height" or "model level", by a coordinate's CF attributes and then by its name."""
+    standard, units, name = coord.attrs.get("standard_name"), str(coord.attrs.get("units")), str(name).lower()
+    if re.search("hybrid|sigma|model.level|(^| )eta", f"{name} {standard} {coord.attrs.get('long_name')}".lower()):
+        return "model level"
+    if standard in ("latitude", "longitude", "time", "height"):
+        return standard
+    if match := re.fullmatch("degrees?_?(n|e)(orth|ast)?", units.lower()):
+        return "latitude" if match[1] == "n" else "longitude"
+    if standard == "air_pressure" or conversion(units, "Pa"):
+        return "level"
+    if coord.dtype.kind == "M" and coord.ndim and standard != "forecast_reference_time":
+        return "time"
+    if name in AXES["level"] and (units not in ("None", "") or not (coord.values > 0).all()):
+        return "height" if conversion(units, "m") else "model level"
+    return next((axis for axis, names in AXES.items() if name in names), None)
+
+
+def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field | Unusable]:
     """Bring a dataset's gridded variables to WeatherBench's names, SI units and the store's order."""
-    lower = {str(name).lower(): name for name in (*dataset.dims, *dataset.variables)}
-    found = {axis: next((lower[name] for name in names if name in lower), None) for axis, names in AXES.items()}
-    if found["latitude"] not in dataset.variables or found["longitude"] not in dataset.variables:
+    small = {name: x for name, x in dataset.variables.items() if name in dataset.coords or x.ndim < 2}
+    kinds = {name: axis_kind(name, small[name]) for name in sorted(small, key=lambda name: name not in dataset.coords)}
+    coords = {axis: small[name] for name, axis in reversed(kinds.items()) if axis in ("time", "latitude", "longitude")}
+    coords |= {"time": dataset["valid_time"].variable} if "valid_time" in dataset.variables else {}
+    if "latitude" not in coords or "longitude" not in coords:
         raise UserError(f"{source} has no latitude and longitude, so it is not gridded weather data")
-    for cause, names in REFUSED_AXES.items():
-        for axis in (dataset[lower[name]] for name in names if name in lower):
-            if axis.size > 1 or (cause.startswith("forecast") and axis.values.astype(float).any()):
-                raise UserError(f"{source} holds {cause}")
-    coords = {axis: dataset[name].variable for axis, name in found.items() if name in dataset.variables}
+    keys = [
+        key
+        for key, x in dataset.data_vars.items()
+        if {*coords["latitude"].dims, *coords["longitude"].dims} <= {*x.dims}
+    ]
+    keys = [key for key in keys if dataset[key].dtype.kind in "fiu"]
+    if why := not_an_analysis(dataset):
+        return [Unusable(source, str(key), identify(str(key), dataset[key].attrs, True), why) for key in keys]
     if any(coord.ndim > 1 for coord in coords.values()) or coords["latitude"].dims == coords["longitude"].dims:
         raise UserError(f"{source} is not on a regular latitude-longitude grid with one time axis; regrid it to one")
+    if not keys:
+        raise UserError(f"{source} has no variable on its latitude-longitude grid")
     axis_of = {coord.dims[0]: axis for axis, coord in coords.items() if coord.ndim}
     grid, order = global_grid(coords["latitude"].values, coords["longitude"].values, source)
-    times = whole_hours(coords["time"].values, source) if "time" in coords else None
-    expver = dataset[lower["expver"]] if "expver" in lower else xr.DataArray(1)
-    era5t = expver.values.astype(str).astype(float) == 5
+    times = whole_hours(coords["time"], source) if "time" in coords else None
+    expver = dataset["expver"] if "expver" in dataset.variables else xr.DataArray(1)
+    era5t = np.char.lstrip(expver.values.astype(str), "0").astype("U1") == "5"
     versions = expver.dims[0] if expver.ndim and expver.dims[0] not in axis_of else None
 
-    fields = []
-    for key, variable in dataset.data_vars.variables.items():
-        dims = tuple(axis_of.get(dim, dim) for dim in variable.dims)
-        if not {"latitude", "longitude"} <= set(dims) or variable.dtype.kind not in "fiu":
-            continue
-        array = variable.to_base_variable()
-        array.dims = dims
-        array = array.isel(order | {d: 0 for d, n in array.sizes.items() if n == 1 and d not in (*AXES, versions)})
-        timeless = times is None or ("time" not in dims and "time" in axis_of.values())
-        on_levels = "level" in dims or ("level" in coords and not coords["level"].ndim and not timeless)
-        name, units = identify(str(key), on_levels), str(variable.attrs.get("units", "")).strip()
+    found: list[Field | Unusable] = []
+    for key in keys:
+        array, attrs = dataset[key].variable.to_base_variable(), dataset[key].attrs
+        timeless = times is None or not set(coords["time"].dims) <= set(array.dims)
+        vertical = {  # its own vertical coordinates: an axis, or one that is a single value
+            kind: small[name]
+            for name, kind in kinds.items()
+            if kind in ("level", "height", "model level") and set(small[name].dims) <= set(array.dims)
+        }
+        axis = vertical["level"].dims if "level" in vertical else ()
+        on_levels = bool(axis) or ("level" in vertical and not timeless)
+        height = vertical["height"].values.item() if "height" in vertical and vertical["height"].size == 1 else 0
+        name = identify(str(key), attrs, on_levels, height)
         if name == "total_precipitation_6hr" != key and name in dataset:
             continue  # the 6-hour totals are there already
         kind = VARIABLES[name].kind if name in VARIABLES else "static" if name in OTHER_STATICS else None
-        on_levels = "level" in dims or (on_levels and kind in ("upper", None))
-        if not units and ALIASES.get(str(key).lower(), "").startswith("geopotential"):
-            units = "m"
-        accumulated = name == "total_precipitation_6hr" or variable.attrs.get("GRIB_stepType") == "accum"
-        for version in range(expver.size) if versions in dims else [slice(None)]:
+        on_levels = bool(axis) or (on_levels and kind in ("upper", None))
+        array.dims = tuple("level" if dim in axis else axis_of.get(dim, dim) for dim in array.dims)
+        array = array.isel(order | {d: 0 for d, n in array.sizes.items() if n == 1 and d not in (*AXES, versions)})
+        summed = summed_hours(dataset, str(key), name, coords.get("time"))
+        if why := unusable(array, kind, on_levels, vertical, versions, summed):
+            found.append(Unusable(source, str(key), name, why))
+            continue
+        for version in range(expver.size) if versions in array.dims else [None]:
+            preliminary = era5t[version] if version is not None else era5t & (versions is None)
             field = Field(
                 source=source,
+                key=str(key),
                 name=name,
-                array=array.isel({versions: version}) if versions in dims else array,
+                array=array if version is None else array.isel({versions: version}),
                 grid=grid,
-                levels=pressures(coords["level"], source) if on_levels else [None],
+                levels=pressures(vertical["level"], source) if on_levels else [None],
                 times=None if timeless or kind == "static" else times,
-                preliminary=np.resize(
-                    era5t[version] if versions in dims else era5t & (not versions), 1 if times is None else len(times)
-                ),
-                hourly=accumulated and not str(key).lower().endswith("_6hr"),
-                encoding=variable.encoding,
-                units=units,
+                preliminary=np.resize(preliminary, 1 if times is None else len(times)),
+                summed=summed,
+                encoding=dataset[key].encoding,
+                units=str(attrs.get("units", "")).strip() or UNSTATED_UNITS.get(str(key).lower(), ""),
                 close=close,
             )
-            fields.append(field)
-    if not fields:
-        raise UserError(f"{source} has no variable on its latitude-longitude grid")
+            found.append(field)
+    return found
+
+
+def not_an_analysis(dataset: xr.Dataset) -> str | None:
+    for name in {*dataset.dims, *dataset.coords}:
+        names = {str(name).lower(), dataset[name].attrs.get("standard_name")}
+        if names & set(MEMBERS) and dataset[name].size > 1:
+            return "holds several ensemble members; keep one, or use the reanalysis"
+        if names & set(STEPS) and dataset[name].values.astype(float).any():
+            return "holds forecast steps; use analyses"
+    return None
+
+
+def unusable(
+    array: xr.Variable,
+    kind: str | None,
+    on_levels: bool,
+    vertical: dict[str, xr.Variable],
+    versions: Any,
+    summed: float,
+) -> str | None:
+    """Why a variable cannot be a channel, if it cannot."""
+    methods = f"{array.attrs.get('cell_methods')} {array.attrs.get('statistic')} {array.attrs.get('GRIB_stepType')}"
+    if kind != "static" and re.search(r"time: *(\w+: *)*(mean|max|min|median)|\b(Mean|avg\w*|max|min)\b", methods):
+        return "holds means or extremes over time, which are not snapshots; download hourly or 6-hourly values"
+    if "model level" in vertical and (vertical["model level"].ndim or kind in ("upper", None)):
+        return "is on model, hybrid or sigma levels, not pressure levels; download it on those, or use cdo ml2pl"
+    if other := set(array.dims) - {*AXES, versions}:
+        return f"has an unknown axis, {other.pop()}; select one value of it"
+    if kind and (kind == "upper") != on_levels:
+        return "has levels" if on_levels else "has no pressure level; add a level coordinate"
+    if summed not in (0, 1, STEP):
+        return "is not a total over 1 or 6 hours; difference a running total first"
+    return None
+
+
+def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | None) -> float:
+    """The hours that each value is a total over; 0 for a snapshot. A total that does not say is ERA5's: hourly."""
+    attrs = dataset[key].attrs
+    if "summed_hours" in attrs or key.lower().endswith("_6hr"):
+        return attrs.get("summed_hours", STEP)
+    marked = attrs.get("GRIB_stepType") == "accum" or re.search(r"time: *sum", attrs.get("cell_methods", ""))
+    if marked and time is not None and (bounds := time.attrs.get("bounds")) in dataset.variables:
+        lengths = np.unique(np.diff(dataset[bounds].values) / np.timedelta64(1, "h"))
+        ends_then = np.array_equal(dataset[bounds].values[..., 1], time.values)
+        return lengths.item() if len(lengths) == 1 and ends_then else -1
+    energy = conversion(str(attrs.get("units")), "J m-2") and not key.lower().startswith("vi")  # those are integrals
+    return int(bool(marked or energy or name in ("total_precipitation_6hr", *ACCUMULATED)))
+
+
+def identify(key: str, attrs: dict[Any, Any], on_levels: bool, height: float = 0.0) -> str:
+    """A variable's WeatherBench name, by ERA5's names, its CF name or an alias; or else its own name."""
+    standard = str(attrs.get("standard_name"))
+    by_cf = next((name for name, known in VARIABLES.items() if known.cf == standard), ALIAS_OF.get(standard, ""))
+    for asked in key, by_cf, ALIAS_OF.get(key.lower(), ""):
+        names = [name for name in VARIABLES if is_named(name, asked)]  # `z` is geopotential, and also orography
+        if fitting := [name for name in names if (VARIABLES[name].kind == "upper") == on_levels]:
+            return fitting[0]
+        if names and (names[0], height) in AT_HEIGHT:
+            return identify(AT_HEIGHT[names[0], height], {}, False)
+        if names and (asked == key or VARIABLES[names[0]].kind != "upper"):
+            return names[0]
+    return key
+
+
+def answers_to(variable: Field | Unusable, asked: str) -> bool:
+    return asked.lower() == variable.key.lower() or is_named(variable.name, ALIAS_OF.get(asked.lower(), asked))
+
+
+def usable(found: Sequence[Field | Unusable], asked: Sequence[str] | None) -> list[Field]:
+    """The fields. An unusable variable is refused if it was asked for and has no other source, or if all are so."""
+    fields = [x for x in found if isinstance(x, Field)]
+    faults = [x for x in found if isinstance(x, Unusable)]
+    lacking = [name for name in asked or () if not any(answers_to(field, name) for field in fields)]
+    for fault in faults:
+        if any(answers_to(fault, name) for name in lacking) or all(field.times is None for field in fields):
+            raise UserError(f"{fault.source}: {fault.name} {fault.why}")
+    for why in dict.fromkeys(fault.why for fault in faults if not asked or any(answers_to(fault, x) for x in asked)):
+        names = list(dict.fromkeys(f"{fault.key} in {fault.source}" for fault in faults if fault.why == why))
+        print(f"passed over {listed(names)}: it {why.partition(';')[0]}")
+    upper = {field.name for field in fields if field.levels != [None]}
+    totals = {field.name for field in fields if field.summed}
+    for field in fields:  # files in an older layout may not say that it is a total
+        field.summed = field.summed or int(field.name in totals)
+        if field.name in upper and field.levels == [None]:
+            field.name += "_surface"
     return fields
-
-
-def identify(key: str, on_levels: bool) -> str:
-    """A variable's WeatherBench name, or else its own. `z` is geopotential on levels, and orography without."""
-    names = [name for name in VARIABLES if is_named(name, ALIASES.get(key.lower(), key))]
-    return (names[0] if on_levels else names[-1]) if names else key
 
 
 def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, dict[Any, Any]]:
@@ -208,7 +354,8 @@ def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, di
     return Grid(lat + 0.0, even), {"latitude": indexer(rows), "longitude": indexer(columns)}
 
 
-def whole_hours(times: np.ndarray, source: str) -> np.ndarray:
+def whole_hours(coord: xr.Variable, source: str) -> np.ndarray:
+    times = coord.values
     if times.dtype.kind != "M" or np.isnat(times).any():
         raise UserError(f"{source} has times that are not dates of the standard calendar; check their units attribute")
     minutes = (np.atleast_1d(times) + np.timedelta64(30, "s")).astype("datetime64[m]")
@@ -217,10 +364,10 @@ def whole_hours(times: np.ndarray, source: str) -> np.ndarray:
 
 def pressures(levels: xr.Variable, source: str) -> list[float | None]:
     values = np.atleast_1d(levels.values).astype(float)
-    if "model" in str(levels.attrs.get("long_name", "")).lower() or not (values > 0).all():
-        raise UserError(f"{source} is not on pressure levels; download it on those")
     units = str(levels.attrs.get("units") or ("Pa" if values.max() > 1100 else "hPa"))
-    return (values * conversion(units, "Pa", f"{source}: the level axis")[0] / 100).round(4).tolist()
+    if not (to_pascals := conversion(units, "Pa")):
+        raise UserError(f"{source} has pressure levels in {units!r}; use hPa or Pa")
+    return (values * to_pascals[0] / 100).round(4).tolist()
 
 
 def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -> np.ndarray:

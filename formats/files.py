@@ -2,9 +2,8 @@
 
 import re
 import tempfile
-import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,23 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import Field, attempt, canonical
+from formats.fields import Field, Unusable, attempt, canonical
+from formats.grib import open_grib
 from support.errors import UserError, needs_extra
+
+MAGIC = dict(classic=rb"CDF[\x01\x02\x05]", hdf=rb"\x89HDF", zip=rb"PK\x03", grib=rb"[\x01\r\n -~]*GRIB...[\x01\x02]")
+SUFFIXES = r"(?i)\.(nc\d?|netcdf|cdf|gri?b\d?|zip)$"
 
 
 def is_zarr(path: Path) -> bool:
     return any((path / name).exists() for name in (".zgroup", ".zmetadata", "zarr.json"))
 
 
-def signature(path: Path) -> bytes:
+def file_format(path: Path) -> str | None:
+    """By its first bytes, whatever its name. GRIB may follow a WMO bulletin's header."""
     with path.open("rb") as file:
-        return file.read(4)
+        head = file.read(256)
+    return next((name for name, magic in MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
 
 
 def weather_files(path: Path) -> Iterator[Path]:
@@ -32,9 +37,12 @@ def weather_files(path: Path) -> Iterator[Path]:
         yield path
         return
     for child in sorted(child for child in path.iterdir() if not child.name.startswith(".")):
-        if child.is_dir() or re.fullmatch(r"\.(nc\d?|netcdf|cdf|gri?b\d?|zip)", child.suffix.lower()):
+        if child.is_dir() or re.search(SUFFIXES, child.name):  # if such a file is damaged, that must be said
             yield from weather_files(child)
-        elif not child.suffix and signature(child) in (b"CDF\x01", b"CDF\x02", b"\x89HDF", b"GRIB"):
+        elif child.is_file() and file_format(child) == "zip":
+            if zipfile.is_zipfile(child) and any(re.search(SUFFIXES, x) for x in zipfile.ZipFile(child).namelist()):
+                yield child
+        elif child.is_file() and file_format(child):
             yield child
 
 
@@ -50,33 +58,34 @@ def open_zarr(location: str) -> xr.Dataset:
             client = dict(trust_env=True, timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=60))
             options = dict(storage_options=dict(client_kwargs=client), consolidated=True, zarr_format=2)
     options = options or dict(consolidated=False)
-    return xr.open_dataset(location, engine="zarr", chunks=None, cache=False, decode_timedelta=False, **options)
+    return xr.open_dataset(location, engine="zarr", chunks=None, cache=False, decode_cf=False, **options)
 
 
-def open_file(path: Path, source: str, scratch: Path) -> list[Field]:
+def decoded(raw: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field | Unusable]:
+    if any(re.match(r"(month|year)s? since", str(x.attrs.get("units"))) for x in raw.variables.values()):
+        raise UserError(f"{source} counts time in months or years, so it holds means; use hourly or 6-hourly values")
+    return canonical(xr.decode_cf(raw, decode_timedelta=False), source, close)
+
+
+def open_file(path: Path, source: str, scratch: Path) -> list[Field | Unusable]:
     if is_zarr(path):
-        return canonical(open_zarr(str(path)), source)
-    magic = signature(path)
-    if not magic:
+        return decoded(open_zarr(str(path)), source)
+    if not path.stat().st_size:
         raise UserError(f"{source} is empty; download it again")
-    if magic.startswith(b"PK"):  # the CDS sends several netCDF files as a zip, under any name
+    kind = file_format(path)
+    if kind == "zip":  # the CDS sends several netCDF files as a zip, under any name
         folder = Path(tempfile.mkdtemp(dir=scratch))
         with zipfile.ZipFile(path) as archive:
             archive.extractall(folder)
         if not (members := list(weather_files(folder))):
             raise UserError(f"{source} is a zip with no weather file in it")
         return [field for member in members for field in open_file(member, f"{source} ({member.name})", scratch)]
-    if magic == b"GRIB":
-        with needs_extra("grib"):
-            import cfgrib
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # cfgrib's own use of xarray
-            options = dict(indexpath="", errors="raise")
-            datasets = cfgrib.open_datasets(str(path), options, cache=False, decode_timedelta=False)
-        return [field for dataset in datasets for field in canonical(dataset, source)]
-    if magic.startswith(b"CDF"):
+    if kind == "grib":
+        return open_grib(path, source)
+    if kind == "classic":
         check_whole(path, source)
     with xr.backends.NetCDF4DataStore.open(path) as file:
-        return canonical(xr.open_dataset(file, cache=False, decode_timedelta=False), source, file.close)
+        return decoded(xr.open_dataset(file, cache=False, decode_cf=False), source, file.close)
 
 
 def check_whole(path: Path, source: str) -> None:
@@ -93,7 +102,7 @@ def check_whole(path: Path, source: str) -> None:
 
 
 @contextmanager
-def open_inputs(inputs: Sequence[str | Path]) -> Iterator[list[Field]]:
+def open_inputs(inputs: Sequence[str | Path]) -> Iterator[list[Field | Unusable]]:
     """The fields of all the weather files among and under these paths."""
     paths = [Path(path) for path in inputs]
     if missing := [str(path) for path in paths if not path.exists()]:
@@ -101,7 +110,7 @@ def open_inputs(inputs: Sequence[str | Path]) -> Iterator[list[Field]]:
     if not (files := sorted({file for path in paths for file in weather_files(path)})):
         raise UserError(f"there is no netCDF, GRIB or Zarr data in {', '.join(map(str, paths))}")
     with tempfile.TemporaryDirectory() as scratch:
-        fields: list[Field] = []
+        fields: list[Field | Unusable] = []
         for file in tqdm(files, "open", unit="file", delay=2, disable=None):
             fields += attempt(str(file), lambda: open_file(file, str(file), Path(scratch)))  # noqa: B023
         yield fields

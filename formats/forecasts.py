@@ -8,15 +8,9 @@ import xarray as xr
 
 from support.grids import Grid
 from support.periods import dates
-from support.variables import Channel
+from support.variables import VARIABLES, Channel
 
 LEAD = "prediction_timedelta"
-STANDARD_NAMES = {
-    "geopotential": "geopotential", "specific_humidity": "specific_humidity", "temperature": "air_temperature",
-    "u_component_of_wind": "eastward_wind", "v_component_of_wind": "northward_wind",
-    "vertical_velocity": "lagrangian_tendency_of_air_pressure", "relative_humidity": "relative_humidity",
-    "vorticity": "atmosphere_relative_vorticity", "mean_sea_level_pressure": "air_pressure_at_mean_sea_level",
-}  # fmt: skip
 
 
 def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start: int, lead: int) -> xr.Dataset:
@@ -32,8 +26,8 @@ def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start
             stacked = np.stack([maps.get(level, absent) for level in levels], 1)
             variable = xr.Variable(("number", "level", "latitude", "longitude"), stacked)
         variable.attrs = dict(long_name=name.replace("_", " "), units=units)
-        if name in STANDARD_NAMES:
-            variable.attrs["standard_name"] = STANDARD_NAMES[name]
+        if name in VARIABLES and VARIABLES[name].cf:
+            variable.attrs["standard_name"] = VARIABLES[name].cf
         dataset[name] = variable.set_dims(("time", LEAD, *variable.dims))
     coords = {
         "time": (dates([start]).astype("datetime64[ns]"), dict(standard_name="forecast_reference_time")),

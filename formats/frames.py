@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import xarray as xr
+from tqdm import tqdm
 
-from formats.fields import ALIASES, AXES, Field, check_values
+from formats.fields import Field, answers_to, canonical, check_values, usable
 from support.errors import UserError, listed
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times, spread
-from support.variables import OTTER_LEVELS, VARIABLES, Channel, is_named, otter_channels
+from support.variables import OTTER_LEVELS, VARIABLES, Channel, otter_channels
 
 BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
 PROBES = 32  # frames that must all have NaN before a channel is given up
@@ -36,6 +38,25 @@ def disagree(a: np.ndarray, b: np.ndarray, packing: float) -> bool:
     return bool(np.abs(a - b).max() > packing + np.ptp(a) / 2**14 + 1e-6 * np.abs(a).max())
 
 
+def is_running_total(hours: np.ndarray) -> bool:
+    """Whether (hour, latitude, longitude) totals each include those before. Six hours add a quarter to even a day's."""
+    size = np.abs(hours)
+    growth = np.diff(size, axis=0)
+    grows = ((growth > 0).sum((1, 2)) > 4 * (growth < 0).sum((1, 2))).all()
+    return bool(grows and size[-1].mean() > 1.15 * size[0].mean())
+
+
+def check_orientation(before: np.ndarray, frame: np.ndarray, channels: Sequence[Channel], time: int) -> None:
+    """Refuse a (C, H, W) frame that follows the one before far better if it is turned, as wrong labels make it."""
+    width = frame.shape[-1]
+    columns = np.arange(0, width, max(1, width // 24))
+    old, new, opposite = before[..., columns], frame[..., columns], frame[..., (columns + width // 2) % width]
+    change = (new - old).std((1, 2))
+    for how, turned in ("upside down", new[:, ::-1]), ("180 degrees of longitude away", opposite):
+        for i in np.flatnonzero((change > 3 * (turned - old).std((1, 2))) & (change > 0.1 * old.std((1, 2)))).tolist():
+            raise UserError(f"{channels[i]} at {dates(time)} is {how} from the frame before; mend one of their files")
+
+
 class Reader:
     """Merges fields into frames of some channels, on `grid` or, if that is None, on the one that they share."""
 
@@ -50,13 +71,8 @@ class Reader:
         self.grid = grid or first.grid
         for field in self.uses:
             field.to_si()
-            if other := set(field.array.dims) - set(AXES):
-                raise UserError(
-                    f"{field.source}: {field.name} has an unknown axis, {other.pop()}; leave it out with --vars"
-                )
-            if field.name in VARIABLES and (VARIABLES[field.name].kind == "upper") == (field.levels == [None]):
-                cause = "has no pressure level; add a level coordinate" if field.levels == [None] else "has levels"
-                raise UserError(f"{field.source}: {field.name} {cause}")
+            if grid and np.less(field.grid.shape, grid.shape).any():
+                raise UserError(f"{field.source} is on {field.grid}, coarser than {grid}; use finer files")
             if not grid and not field.grid.matches(first.grid):
                 grids = " and ".join(f"{f.source} is on {f.grid.describe()}" for f in (first, field))
                 raise UserError(f"the files are on different grids: {grids}; give --grid to bring them to one")
@@ -68,6 +84,8 @@ class Reader:
             (f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None
         ]
         self.spans = np.array(spans).reshape(-1, 2)
+        self.remote = any("://" in field.source for field in self.uses)
+        self.kept: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}  # a block that was read ahead of its turn
 
     def maps(self, field: Field, steps: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
         """A field's maps that are free of NaN, as (step, column, values)."""
@@ -117,6 +135,8 @@ class Reader:
 
     def read(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The frames at some sorted times, and which of their (time, channel) maps were found free of NaN."""
+        if times.tobytes() in self.kept:
+            return self.kept.pop(times.tobytes())
         summed = (times[:, None] - np.arange(STEP)).ravel()
         near = (self.spans[:, 1] > times[0] - STEP) & (self.spans[:, 0] <= times[-1])
         fields = [field for field, is_near in zip(self.uses, near, strict=True) if is_near]
@@ -131,8 +151,7 @@ class Reader:
         origin: dict[tuple[int, int, bool], tuple[bool, str]] = {}  # whether a map is ERA5T, and its file
         single_hours: dict[tuple[int, int, bool], np.ndarray] = {}
         with ThreadPoolExecutor(16) as pool:
-            remote = any("://" in field.source for field in fields)
-            results = pool.map(lambda field: list(fetch(field)), fields) if remote else map(fetch, fields)
+            results = pool.map(lambda field: list(fetch(field)), fields) if self.remote else map(fetch, fields)
             for field, maps in zip(fields, results, strict=True):
                 assert field.times is not None
                 for step, column, values in maps:
@@ -153,9 +172,51 @@ class Reader:
             if not hourly:
                 found[row[when], column] = True
             elif when in row and all(part in single_hours for part in parts):
-                frames[row[when], column] = np.sum([single_hours[part] for part in parts], 0)
+                totals = np.stack([single_hours[part] for part in parts])
+                if is_running_total(totals[::-1]):
+                    raise UserError(
+                        f"{self.channels[column]} grows everywhere in each hour up to {dates(when)}, so it is a "
+                        "running total; difference it into hourly totals, or leave it out with --vars"
+                    )
+                frames[row[when], column] = totals.sum(0)
                 found[row[when], column] = True
         return frames, found
+
+    def without_holes(self, times: np.ndarray, asked: bool) -> "Reader":
+        """A reader that leaves out the channels with NaN in all of a first block, and in frames from all over."""
+        first = self.blocks(times)[0]
+        _, found = self.kept[first.tobytes()] = self.read(first)
+        holed = [channel for channel, seen in zip(self.channels, found.T, strict=True) if not seen.any()]
+        for when in spread(times, PROBES):
+            if holed:
+                _, (found,) = Reader(list(self.uses), holed, self.grid).read(np.array([when]))
+                holed = [channel for channel, seen in zip(holed, found, strict=True) if not seen]
+        leave_out(holed, asked, "it has NaN in every frame tried, from all over the period")
+        if len(holed) == len(self.channels):
+            raise UserError("every variable has NaN in every frame; the model needs fields that cover the globe")
+        return Reader(list(self.uses), [c for c in self.channels if c not in holed], self.grid) if holed else self
+
+    def check_joins(self, end: int, times: np.ndarray) -> None:
+        """Refuse to leave a gap after a store's end only because the next frame's earlier hours are in another file."""
+        for field in self.uses:
+            if (
+                field.hourly
+                and end + STEP in np.asarray(field.times)
+                and end + STEP not in times
+                and end + 2 * STEP in times
+            ):
+                raise UserError(
+                    f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add the file with those"
+                )
+
+    def loose_hours(self, after: int) -> dict[str, np.ndarray]:
+        """The hourly totals that follow the frame at `after`, and belong to the next one, by "column time"."""
+        loose: dict[str, np.ndarray] = {}
+        for field in self.uses:
+            if field.hourly and field.times is not None:
+                steps = np.flatnonzero((after < field.times) & (field.times < after + STEP))
+                loose |= {f"{column} {field.times[step]}": values for step, column, values in self.maps(field, steps)}
+        return dict(sorted(loose.items()))
 
     def blocks(self, times: np.ndarray) -> list[np.ndarray]:
         """Split times into blocks that fit in memory. For Zarr they end where chunks do, so each is read once."""
@@ -168,6 +229,17 @@ class Reader:
         return np.split(times, np.flatnonzero(np.diff(position // size)) + 1) if len(times) else []
 
 
+def loose_fields(loose: Mapping[str, np.ndarray], channels: Sequence[Channel], grid: Grid, source: str) -> list[Field]:
+    """`Reader.loose_hours` as fields again."""
+    found = []
+    for key, values in loose.items():
+        column, time = map(int, key.split())
+        variable = ("latitude", "longitude"), values, dict(units=channels[column].units, summed_hours=1)
+        coords = dict(time=dates(time).astype("datetime64[ns]"), latitude=grid.lat, longitude=grid.lon)
+        found += canonical(xr.Dataset({channels[column].name: variable}, coords), source)
+    return usable(found, None)
+
+
 def select(
     fields: Sequence[Field], names: Sequence[str] | None, levels: Sequence[float] | None
 ) -> tuple[list[Channel], list[Channel]]:
@@ -178,9 +250,9 @@ def select(
     if not names and keys.issuperset(otter):
         kept = [channel for channel in held if channel[:2] in otter]
     else:
-        asked = [ALIASES.get(name.lower(), name) for name in names or ()]
-        kept = [channel for channel in held if not names or any(is_named(channel.name, name) for name in asked)]
-        missing = [name for name in asked if not any(is_named(channel.name, name) for channel in kept)]
+        asked = {field.name for field in fields if not names or any(answers_to(field, name) for name in names)}
+        kept = [channel for channel in held if channel.name in asked]
+        missing = [name for name in names or () if not any(answers_to(field, name) for field in fields)]
         upper = sorted({channel.name for channel in kept if channel.level})
         missing += [f"{name} at {at:g} hPa" for name in upper for at in levels or () if (name, at) not in keys]
         if levels and not upper:
@@ -219,14 +291,25 @@ def common_times(reader: Reader, period: Period | None) -> np.ndarray:
     return times
 
 
-def always_nan(reader: Reader, times: np.ndarray, found: np.ndarray) -> list[Channel]:
-    """Of the channels not `found` in a first block, those that also have NaN in frames from all over the period."""
-    suspects = [channel for channel, seen in zip(reader.channels, found.T, strict=True) if not seen.any()]
-    for when in spread(times, PROBES):
-        if suspects:
-            _, (found,) = Reader(list(reader.uses), suspects, reader.grid).read(np.array([when]))
-            suspects = [channel for channel, seen in zip(suspects, found, strict=True) if not seen]
-    return suspects
+def whole_frames(
+    blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    channels: Sequence[Channel],
+    total: int,
+    last: tuple[int, np.ndarray] | None,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """From blocks of (times, frames, found), the frames with no NaN. `last` is the time and frame that they follow."""
+    with tqdm(desc="convert", total=total, unit="frame", disable=None) as bar:
+        for times, frames, found in blocks:
+            bar.update(len(times))
+            if not (whole := found.all(1)).all():
+                culprits = [channel for channel, seen in zip(channels, found.T, strict=True) if not seen.all()]
+                bar.write(f"left out, for NaN in {listed(culprits)}: {list_times(times[~whole])}")
+                times, frames = times[whole], frames[whole]
+            for time, frame in zip(times, frames, strict=True):
+                if last and time == last[0] + STEP:
+                    check_orientation(last[1], frame, channels, time)
+                last = time, frame
+            yield times, frames
 
 
 def leave_out(channels: Sequence[Channel], asked: bool, why: str) -> None:

@@ -4,17 +4,18 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from formats.fields import conversion
 from support.errors import UserError
 from support.grids import Grid
-from support.periods import STEP, Period, dates, hours
-from support.variables import BASELINES, HEADLINE, VARIABLES, Channel, is_named, label
+from support.periods import STEP, Period, hours
+from support.variables import BASELINES, HEADLINE, VARIABLES, Channel, is_named, labels
 
 SCORE_AXES = "model", "channel", "region", "lead_hours"
 
@@ -52,11 +53,11 @@ class Reference:
     rmse: dict[tuple[str, float | None, int], float]  # global, by variable, level and lead in hours
     grid: str | None = None
     period: Period | None = None  # of its starts
+    persistence: dict[tuple, float] = field(default_factory=dict)  # its 6-hour RMSEs, if evaluate.py wrote them
 
 
 def read_reference(path: Path, choice: str | None) -> Reference:
     """Read a run's scores, a CSV of RMSEs, or a results file from WeatherBench 2."""
-    path = path / "scores.nc" if path.is_dir() else path
     if not path.is_file():
         raise UserError(f"there is no reference at {path}; name a results file, a CSV or a folder of scores")
     told: dict[str, Any] = {}
@@ -68,10 +69,13 @@ def read_reference(path: Path, choice: str | None) -> Reference:
         with xr.open_dataset(path, engine="netcdf4", decode_timedelta=False) as file:
             if "test_period" in file.attrs:
                 told = dict(grid=file.grid, period=Period.spanning(hours(file.start.values)))
-                records = [row for row in score_rows(file) if row["metric"] == "rmse" and row["region"] == "global"]
+                records = [row for row in score_rows(file) if row["metric"] == "rmse"]
             else:
                 records = list(weatherbench_records(file, path))
 
+    ours = [r for r in records if (r["model"], r.get("metric"), r["lead_hours"]) == ("persistence", "rmse", STEP)]
+    told["persistence"] = {(r["variable"], r["level"], r["region"]): r["value"] for r in ours}
+    records = [record for record in records if record.get("region", "global") == "global"]
     models = list(dict.fromkeys(record["model"] for record in records))
     if not models:
         raise UserError(f"{path} holds no global RMSE")
@@ -88,6 +92,15 @@ def read_reference(path: Path, choice: str | None) -> Reference:
     return Reference(matches[0], rmse, **told)
 
 
+def in_si(value: float, name: str, units: str | None, where: object) -> float:
+    """An error of a variable, in the units that nanoOtter uses."""
+    if not units or name not in VARIABLES:
+        return value
+    if factors := conversion(units, VARIABLES[name].units):
+        return value * factors[0]
+    raise UserError(f"{where}: {name} is in {units!r}, which is not a kind of {VARIABLES[name].units}")
+
+
 def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any]]:
     if "lead_time" not in file.coords or "global" not in np.ravel(file.get("region", "global")):
         raise UserError(f"{path} is neither scores.nc nor WeatherBench results with lead_time and a global region")
@@ -101,11 +114,11 @@ def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
                 level = row["level"] if "level" in file[name].dims else None
                 key = dict(model=path.stem, variable=name[5:], level=level, lead_hours=round(row["lead_time"]))
-                yield key | dict(value=row["value"])
+                yield key | dict(value=in_si(row["value"], name[5:], file[name].attrs.get("units"), path))
 
 
 def csv_records(path: Path) -> list[dict[str, Any]]:
-    """The global RMSEs in a scores.csv, or in a table of variable, level, lead_hours and rmse."""
+    """The RMSEs in a scores.csv, or in a table of variable, level, lead_hours and rmse."""
     lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     for skipped, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):  # a title may come first
         reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
@@ -121,42 +134,46 @@ def csv_records(path: Path) -> list[dict[str, Any]]:
     records, spellings = [], dict[str, str]()
     for cells in reader:
         row = dict(zip(header, (cell.strip().removeprefix("'") for cell in cells), strict=False))
-        scope = row.get("metric", "rmse").lower(), row.get("region", "global").lower()
-        if not any(row.values()) or scope != ("rmse", "global"):
+        if not any(row.values()) or row.get("metric", "rmse").lower() != "rmse":
             continue
+        where = f"{path}, line {skipped + reader.line_num}"
         try:
             if any(cells[len(header) :]):
                 raise ValueError
             model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
             name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
             upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
+            value = to_number(row["rmse" if "rmse" in header else "value"] or "nan")
             record = dict(
                 model=spellings.setdefault(model.lower(), model),
                 variable=name,
                 level=to_number(row["level"]) if upper else None,
                 lead_hours=to_number(row["lead_hours"]),
-                value=to_number(row["rmse" if "rmse" in header else "value"] or "nan"),
+                metric=row.get("metric"),
+                region=row.get("region", "global").lower(),
+                value=in_si(value, name, row.get("units") or row.get("unit"), where),
             )
         except (KeyError, ValueError):
-            where = f"{path}, line {skipped + reader.line_num}"
             raise UserError(f"{where}: {cells} needs one cell for each column, with plain numbers") from None
         records.append(record)
     return records
 
 
-def check_comparable(reference: Reference, grid: Grid, starts: Period) -> None:
-    def years(period: Period) -> str:
-        return ":".join(dict.fromkeys(str(dates(time))[:4] for time in period))
-
+def check_comparable(reference: Reference, grid: Grid, starts: np.ndarray, baselines: xr.Dataset) -> None:
+    """Refuse a reference for another grid or other starts. `baselines` has the 6-hour scores on these."""
+    advice = "score both on one store, with the same --test and --lead-hours"
     if reference.grid not in (None, str(grid)):
         raise UserError(f"the reference is on a {reference.grid} grid and the store on {grid}; use one on {grid}")
-    if reference.period and years(reference.period) != years(starts):
-        raise UserError(f"the reference covers {years(reference.period)}, not {years(starts)}; match it with --test")
-    if (
-        reference.period
-        and abs(reference.period.first - starts.first) + abs(reference.period.last - starts.last) >= STEP * 2
-    ):
-        print(f"note: the reference's starts span {reference.period}, and these span {starts}")
+    if period := reference.period:
+        expected = (period.last - period.first) // 12 + 1
+        if not period.holds(starts).all() or (len(starts) < 0.95 * expected and not reference.persistence):
+            raise UserError(f"the reference covers {period}, and these starts {Period.spanning(starts)}; {advice}")
+    for row in score_rows(baselines.sel(model=["persistence"])):  # so that a CSV, with no dates, is checked too
+        theirs = reference.persistence.get((row["variable"], row["level"], row["region"]))
+        if row["metric"] == "rmse" and theirs and row["region"] != "box" and abs(row["value"] / theirs - 1) > 1e-4:
+            raise UserError(
+                f"the reference is of other starts or data, as its persistence scores differently; {advice}"
+            )
 
 
 def comparison(reference: Reference, channels: Sequence[Channel], leads: Sequence[int]) -> xr.DataArray:
@@ -167,4 +184,5 @@ def comparison(reference: Reference, channels: Sequence[Channel], leads: Sequenc
     if not held or not leads:
         raise UserError(f"the reference {reference.name} has none of these variables at these leads")
     values = [[reference.rmse[c.name, c.level, lead] for lead in leads] for c in held]
-    return xr.DataArray(values, dict(channel=[label(channel) for channel in held], lead_hours=leads))
+    names = dict(zip(channels, labels(channels), strict=True))
+    return xr.DataArray(values, dict(channel=[names[channel] for channel in held], lead_hours=leads))

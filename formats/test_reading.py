@@ -4,7 +4,9 @@ import http.server
 import itertools
 import math
 import os
+import re
 import shutil
+import signal
 import threading
 import tracemalloc
 import zipfile
@@ -16,13 +18,14 @@ import pytest
 import xarray as xr
 
 import data
+import forecast
 import train
 from data import Store
 from formats import downloads
 from formats.frames import regridder
 from support.errors import UserError
 from support.grids import Grid
-from support.periods import Period
+from support.periods import Period, hours
 from support.testing import (
     GRID,
     MSL,
@@ -30,6 +33,7 @@ from support.testing import (
     TINY,
     Z,
     as_frames,
+    as_grib,
     assert_holds,
     convert,
     everything,
@@ -93,6 +97,21 @@ def pieces(ds):
     ]
 
 
+def with_units(ds, changes):
+    return ds.assign({name: (ds[name] * scale).assign_attrs(units=units) for name, (scale, units) in changes.items()})
+
+
+def by_cf_attributes(ds):
+    attrs = dict(
+        latitude=dict(units="degrees_north"), longitude=dict(standard_name="longitude"), level=dict(units="millibar")
+    )
+    ds = ds.assign_coords({axis: ds[axis].assign_attrs(attrs[axis]) for axis in attrs})
+    ds[Z].attrs["standard_name"], ds[MSL].attrs["standard_name"] = "geopotential", "air_pressure_at_mean_sea_level"
+    ds[T2M] = ds[T2M].assign_attrs(standard_name="air_temperature").expand_dims(above=[2.0])
+    ds.above.attrs = dict(standard_name="height", units="m")
+    return ds.rename({"latitude": "y", "longitude": "x", "level": "p", "time": "when", Z: "a", T2M: "b", MSL: "c"})
+
+
 GEOMETRY = {
     "north first": lambda ds: ds.isel(latitude=slice(None, None, -1)),
     "from -180": lambda ds: ds.assign_coords(longitude=(ds.longitude + 180) % 360 - 180).sortby("longitude"),
@@ -122,6 +141,13 @@ FORMS = GEOMETRY | {
     "other units": other_units,
     "height": lambda ds: other_units(ds).rename({Z: "gh"}),
     "no units": lambda ds: ds.drop_attrs(),
+    "cf attributes alone": by_cf_attributes,
+    "units spelt out": lambda ds: with_units(
+        ds, {Z: (1 / 98.0665, "gpdm"), T2M: (1, "degree_K"), MSL: (0.01, "hectopascal")}
+    ),
+    "beside soil layers and a daily mean": lambda ds: ds.assign(
+        soil=ds[T2M].expand_dims(depth=2), mean=ds[T2M].assign_attrs(cell_methods="time: mean")
+    ),
 }
 
 
@@ -160,32 +186,8 @@ def test_zip_zarr_classic_netcdf_and_a_cluttered_folder():
 
 
 def test_grib():
-    import eccodes
-
     clean = weather()
-    with open("era5.grib", "wb") as file:
-        for when, (name, parameter, level) in itertools.product(
-            clean.time.values, [(Z, 129, 500), (Z, 129, 850), (T2M, 167, 0), (MSL, 151, 0)]
-        ):
-            message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib1")
-            moment = when.astype("datetime64[h]").item()
-            keys = dict(
-                paramId=parameter,
-                level=level,
-                dataDate=int(f"{moment:%Y%m%d}"),
-                dataTime=100 * moment.hour,
-                bitsPerValue=16,
-            )
-            keys |= dict(
-                Ni=32, Nj=17, iDirectionIncrement=11250, jDirectionIncrement=11250, latitudeOfFirstGridPoint=90000
-            )
-            keys |= dict(latitudeOfLastGridPoint=-90000, longitudeOfFirstGridPoint=0, longitudeOfLastGridPoint=348750)
-            for key, value in keys.items():
-                eccodes.codes_set(message, key, value)
-            field = clean[name].sel(time=when, **dict(level=level) if level else {})
-            eccodes.codes_set_values(message, field.values[::-1].astype(float).ravel())
-            eccodes.codes_write(message, file)
-            eccodes.codes_release(message)
+    Path("era5.grib").write_bytes(b"\x01\r\r\n001\r\r\nHTXA50 ECMF 010000\r\r\n" + as_grib(clean))  # a WMO header
     run(data, "era5.grib", write_files(clean.drop_dims("time"), Path("fixed")), "--out store")
     assert_holds(Store("store"), clean)
     Path("era5.grib").write_bytes(Path("era5.grib").read_bytes()[:-300])
@@ -268,7 +270,9 @@ def test_gaps_and_nan_frames_are_printed_and_never_crossed(capsys):
     assert "NaN in geopotential 850 hPa: 2001-01-06T00" in printed and f"lack of {MSL}: 2001-01-08T12" in printed
     whole = dataset.drop_isel(time=[10, 11, 20, 30])
     assert_holds(store, whole)
-    assert np.allclose(store.statistics(Period.parse("2001"))[0][:4], as_frames(whole).mean((0, 2, 3), float))
+    assert np.allclose(
+        store.statistics(Period.parse("2001"), store.static)[0][:4], as_frames(whole).mean((0, 2, 3), float)
+    )
     rows = store.samples(Period.parse("2001"), 4, 1)
     assert ((store.times[rows] - store.times[0]) // 6).tolist() == [
         *range(3, 9),
@@ -309,6 +313,11 @@ def test_hourly_precipitation_is_summed_across_files():
             convert(broken, name=f"broken{i}")
 
 
+def turned_at(ds, frame, turn):
+    ds[MSL][frame] = turn(ds[MSL][frame].values.copy())
+    return ds
+
+
 FAULTS = {
     "regional crop": lambda ds: ds.isel(longitude=slice(20)),
     r"regional crop \(latitude -45": lambda ds: ds.sel(latitude=slice(-45, 45)),
@@ -326,8 +335,11 @@ FAULTS = {
     "temperature has no pressure level": lambda ds: ds[[T2M]].rename({T2M: "t"}),
     "'furlongs'": lambda ds: ds.assign({MSL: ds[MSL].assign_attrs(units="furlongs")}),
     "not dates": lambda ds: ds.assign_coords(time=np.arange(8)),
-    "unknown axis, depth": lambda ds: ds.assign(soil=ds[T2M].expand_dims(depth=2)),
+    "unknown axis, depth": lambda ds: ds[[T2M]].expand_dims(depth=2),
     "no time .* has every variable": lambda ds: [ds[[T2M]].isel(time=[0]), ds[[MSL]].isel(time=[1])],
+    "months or years": lambda ds: ds.assign_coords(time=("time", range(8), dict(units="months since 2001-01-01"))),
+    "2001-01-01T18 is upside down": lambda ds: turned_at(ds, 3, lambda x: x[::-1]),
+    "2001-01-01T18 is 180 degrees": lambda ds: turned_at(ds, 3, lambda x: np.roll(x, 16, -1)),
     r"0\.nc has no latitude": lambda _: xr.Dataset(dict(price=("day", [1.0, 2.0]))),
 }
 
@@ -361,8 +373,9 @@ def test_a_damaged_file_is_named(form, keep, cause):
 
 
 def test_too_large_is_refused_before_writing(monkeypatch):
-    with pytest.raises(UserError, match="GB of memory"):
-        convert(weather(), "--grid 99998x99997")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="MB of memory"):
+        patch.setattr(os, "sysconf", lambda _: 100)
+        convert(weather())
     monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(".")._replace(free=1000))
     with pytest.raises(UserError, match=r"needs .* free"):
         convert(weather())
@@ -416,6 +429,140 @@ def test_real_constants_join_a_store(real):
     assert np.allclose(Store("store").static[0], 9.80665 * xr.load_dataset(constants).orography)
 
 
+# ---- Other centres' files
+
+
+def fields_of(store):
+    return dict(zip((channel[:2] for channel in store.channels), everything(store).swapaxes(0, 1), strict=True))
+
+
+def from_failing(real, *names, flags=""):
+    run(data, *(real / "failing" / name for name in names), flags, "--out store")
+    return fields_of(Store("store"))
+
+
+def test_gfs_is_found_in_a_folder_and_its_other_surfaces_are_passed_over(real):
+    Path("gfs").mkdir()
+    shutil.copy(real / "failing/gfs.t00z.pgrb2.2p50.f000", "gfs")
+    run(data, "gfs --out store")
+    maps = fields_of(Store("store"))
+    maxima = [maps[key].max() for key in [("temperature", 500), (Z, 500), (T2M, None), (MSL, None)]]
+    assert maxima == pytest.approx([274.7, 5927.68 * 9.80665, 308.2, 103721.57], rel=2e-5)
+    assert "geopotential_at_surface" in [channel.name for channel in Store("store").statics]
+    assert ("v_component_of_wind", 500) in maps and ("trpp", None) not in maps
+
+
+def test_a_model_level_beside_a_pressure_level_is_passed_over(real):
+    ((key, values),) = from_failing(real, "t_on_different_level_types.grib").items()
+    assert key == ("temperature", 100) and (values.min(), values.max()) == pytest.approx((187, 231), abs=1)
+
+
+def test_ecmwfs_open_data_is_read(real):
+    assert list(from_failing(real, "aifs-single-t500.grib2")) == [("temperature", 500)]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("reduced_gg.grib", "reduced Gaussian grid.*cdo setgridtype,regular"),
+        ("tas_day_MIROC6_ssp119_r1i1p1f1_gn_20150101.nc", "means.*not snapshots"),
+        ("rain_running_total.nc", "running total"),
+        ("hybrid_levels.nc", "not pressure levels"),
+    ],
+)
+def test_what_is_not_a_snapshot_on_our_grids_is_refused(name, cause, real):
+    with pytest.raises(UserError, match=cause):
+        from_failing(real, name)
+    assert not Path("store").exists()
+
+
+def test_era5_grib_with_rain(real):
+    rain = from_failing(real, "era5_with_rain.grib")["total_precipitation_6hr", None]
+    assert (
+        len(rain) == 4
+        and np.allclose(rain[..., ::2], 0.006, rtol=1e-3)
+        and np.allclose(rain[..., 1::2], 0.012, rtol=1e-3)
+    )
+    shutil.rmtree("store")
+    assert list(from_failing(real, "era5_with_rain.grib", flags="--vars t2m")) == [(T2M, None)]
+
+
+def test_a_second_level_axis(real):
+    assert list(from_failing(real, "two_level_axes.nc")) == [(Z, 1000), ("temperature", 500), ("temperature", 850)]
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [(["ncep_levels.nc", "ncep_near_surface.nc"], ("air", "hgt", "slp")), (["cmip_names.nc"], ("ta", "zg", "psl"))],
+)
+def test_other_centres_names(names, keys, real, capsys):
+    maps, source = from_failing(real, *names), xr.load_dataset(real / "failing" / names[0]).sortby("lat")
+    assert np.allclose(maps["temperature", 850], source[keys[0]][:, 1], rtol=1e-5)
+    assert np.allclose(maps[Z, 500], 9.80665 * source[keys[1]][:, 0], rtol=1e-5)
+    assert np.allclose(maps[MSL, None], source[keys[2]], rtol=1e-5)
+    if len(names) == 2:
+        assert re.search(r"\nair +degK .* surface\n", capsys.readouterr().out)
+        run(train, TINY, "--data store --train 2024 --steps 1 --out run")
+        made = forecast.forecast("run", [real / "failing" / name for name in names], lead_hours=6)
+        assert "level" in made.temperature.dims and "level" not in made.air.dims
+
+
+def test_the_default_fill_value_is_a_gap(real):
+    assert from_failing(real, "default_fill.nc")["tcwv", None].max() < 200
+    assert ((Store("store").times - hours("2024")) // 6).tolist() == [0, 1, 2, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("flags", ["", "--levels 50"])
+def test_weatherbenchs_humidity_is_a_fraction(flags, real):
+    source = xr.load_dataset(real / "failing/humidity_fraction.nc").relative_humidity.sortby("latitude")
+    stored = from_failing(real, "humidity_fraction.nc", flags=flags)["relative_humidity", 50]
+    assert np.allclose(stored, 100 * source.sel(level=50), atol=1e-2)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_values_outside_the_valid_range_are_a_gap(packed):
+    dataset = weather()[[T2M]].rename({T2M: "x"})
+    dataset.x[2, 3, 3] = 345
+    dataset.x.attrs["valid_range"] = np.array([-5000, 4000], "i2") if packed else np.array([250.0, 340])
+    dataset.x.encoding = dict(dtype="i2", scale_factor=0.01, add_offset=300, _FillValue=32767) if packed else {}
+    assert np.array_equal(convert(dataset).times, np.delete(hours(dataset.time.values), 2))
+
+
+@pytest.mark.parametrize("spelling", ["m/sec", "meter second-1", "metres per second"])
+def test_spellings_of_a_speed(spelling):
+    wind = (weather()[T2M] - 280).assign_attrs(units=spelling)
+    assert np.allclose(everything(convert(wind.to_dataset(name="u10")))[:, 0], wind, atol=1e-3)
+
+
+def test_radiation_is_summed_in_every_layout():
+    sun = (1e3 * weather(25, every=1)[T2M]).assign_attrs(units="J m**-2").to_dataset(name="ssrd")
+    new = sun.isel(time=slice(13, None)).copy(deep=True)
+    new.ssrd.attrs["GRIB_stepType"] = "accum"
+    for name, files in dict(mixed=[sun.isel(time=slice(13)), new], legacy=sun).items():
+        assert np.allclose(everything(convert(files, name=name))[:, 0], sun.ssrd.rolling(time=6).sum()[6::6], rtol=1e-5)
+
+
+def test_six_hour_totals_that_say_so_are_taken():
+    rain = (weather()[T2M] / 1e5).assign_attrs(units="m", cell_methods="time: sum").to_dataset(name="tp")
+    rain["bounds"] = ("time", "two"), np.stack([rain.time - np.timedelta64(6, "h"), rain.time], 1)
+    rain.time.attrs["bounds"], rain.time.encoding["units"] = "bounds", "hours since 2001-01-01"
+    assert np.allclose(everything(convert(rain))[:, 0], rain.tp, rtol=1e-5)
+
+
+def test_files_in_a_folder_are_known_by_their_contents(trained):
+    folder, clean = write_files(weather().isel(time=slice(5)), Path("files")), weather()
+    clean.isel(time=[5, 6]).to_netcdf(folder / "download.nc.1")
+    (folder / "gfs.t18z.pgrb2.0p25.f000").write_bytes(as_grib(clean.isel(time=[7])))
+    (folder / "notes.txt").write_text("GRIB files go here")
+    np.savez(folder / "other.npz", x=np.ones(3))
+    assert forecast.forecast(trained, folder, lead_hours=6).time == clean.time[-1].values
+
+
+def test_a_coarse_grid_is_never_made_finer():
+    with pytest.raises(UserError, match="32x17, coarser than 64x32"):
+        convert(weather(), "--grid 64x32")
+
+
 # ---- Continuing, extending and downloading
 
 
@@ -436,6 +583,51 @@ def test_extending_equals_converting_at_once_and_rewrites_nothing():
         with pytest.raises(UserError, match=cause):
             convert(dataset)
     assert store_bytes("store") == store_bytes("whole")
+
+
+def test_an_extension_that_is_refused_late_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr("formats.frames.BLOCK_BYTES", 3 * 4 * 4 * 17 * 32)
+    clean, wrong = weather(30), weather(30)
+    wrong[T2M][8:] += 1
+    wrong[T2M][25] = 1000
+    before = store_bytes(convert(clean.isel(time=slice(8))).path)
+    with pytest.raises(UserError, match="runs from"):
+        convert(wrong.isel(time=slice(8, None)))
+    assert store_bytes("store") == before
+    assert_holds(convert(clean.isel(time=slice(8, None))), clean)
+
+
+@pytest.mark.parametrize("then", ["the first files", "corrected files"])
+def test_an_interrupted_extension_is_never_committed_by_other_files(then, monkeypatch):
+    monkeypatch.setattr("formats.frames.BLOCK_BYTES", 3 * 4 * 4 * 17 * 32)
+    clean, wrong = weather(30), weather(30)
+    wrong[T2M][12:14] += 1
+    convert(clean.isel(time=slice(8)))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", lambda *_: signal.raise_signal(signal.SIGINT))
+        convert(wrong)
+    expected = clean if then == "corrected files" else clean.isel(time=slice(8))
+    assert_holds(convert(expected), expected)
+
+
+def test_a_file_corrected_in_any_frame_is_noticed():
+    corrected = weather()
+    convert(corrected)
+    corrected[T2M][2] += 1
+    with pytest.raises(UserError, match="another 2m_temperature at 2001-01-01T12"):
+        convert(corrected)
+
+
+def test_extending_with_hourly_rain_leaves_no_gap():
+    rain = (weather(72, every=1)[T2M] / 1e5).assign_attrs(units="m").to_dataset(name="tp")
+    whole = convert(rain, name="whole")
+    for day in range(3):
+        convert(rain.isel(time=slice(24 * day, 24 * day + 24)))
+    assert len(whole.times) == 11 and store_bytes("store") == store_bytes("whole")
+    convert(rain.isel(time=slice(24)), name="older")
+    Path("older/hours.npz").unlink()  # as the first release left it
+    with pytest.raises(UserError, match="2001-01-02T00 needs the 6 hours"):
+        convert(rain.isel(time=slice(24, None)), name="older")
 
 
 @pytest.mark.parametrize("extending", [False, True])

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,10 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except RuntimeError as error:  # how torch and netCDF report a failed write
+        if not re.search("NetCDF|inline_container|PytorchStream|basic_ios|iostream", str(error)):
+            raise
+        raise UserError(f"could not write {path}; is the disk full? An earlier one is untouched") from error
     finally:
         partial.unlink(missing_ok=True)
 

@@ -2,45 +2,79 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from data import Store
 from model import Forecaster
 from support.errors import UserError
-from support.periods import Period, Periods, split
+from support.periods import Period, Periods, split, within
 from support.record import Record
-from support.variables import is_named
+from support.variables import Channel, is_named
 
-INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum"  # from a parent's pretraining
+INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
 
 
 def inherited_flags(parent: Forecaster, store: Store) -> dict[str, Any]:
-    """A parent's design, its pretraining's optimiser and loss, and its weights of the variables in this store."""
+    """A parent's design, how it was pretrained, and its loss's weights of the variables in this store."""
     weights = [
         weight
         for weight in parent.record.settings["loss_weights"]
         if any(is_named(channel.name, weight.partition("=")[0]) for channel in store.channels)
     ]
     pretraining = {flag: parent.record.pretraining[flag] for flag in INHERITED}
-    return vars(parent.design) | pretraining | dict(loss_weights=weights)
+    design = {flag: value for flag, value in vars(parent.design).items() if flag in parent.record.settings}
+    return design | pretraining | dict(loss_weights=weights)
+
+
+def recent_years(parent: Forecaster) -> Period:
+    """What the paper fine-tunes rollouts on."""
+    return Period.parse("2009:2019" if parent.design.patch == 1 else "2007:2019")
+
+
+def whole_training_period(parent: Forecaster) -> Period:
+    """The parent's training period, as it was before rollout fine-tuning cut it to the recent years."""
+    record, own = parent.record, parent.record.periods.train
+    if record.settings["train"] or not 0 <= own.first - recent_years(parent).first < 365 * 24:
+        return own
+    return next((p for p in reversed(record.trained_on) if p.first < own.first and p.last == own.last), own)
 
 
 def inherited_periods(
     parent: Forecaster, store: Store, train: Period | None, val: Period | None, rollouts: bool
 ) -> Periods:
-    """The parent's periods, where the flags and the store leave them standing; otherwise the defaults."""
-    old_train, old_val, old_test = (period and period.part(store.times) for period in parent.record.periods)
-    if not train and old_train and rollouts:  # the paper fine-tunes on the latest years only
-        recent = Period.parse("2009:2019" if parent.design.patch == 1 else "2007:2019")
-        if old_train.first < recent.first and old_train.last > recent.last - 24:
-            train = Period(recent.first, old_train.last).part(store.times)
-    train = train or old_train
+    """The parent's periods, where the flags and the store leave them standing; otherwise the defaults.
+
+    By default a child neither trains on what an ancestor tests on, nor validates or tests on what one trained on.
+    """
+    record, times, recent = parent.record, store.times, recent_years(parent)
+    _, old_val, old_test = (period and period.part(times) for period in record.periods)
+    held_out = within(times, record.test_periods)
     if not train:
-        return split(store.times, None, val)
-    periods = split(store.times, train, val or (None if train.overlaps(old_val) else old_val))
-    if old_test and not old_test.overlaps(train) and not old_test.overlaps(periods.val):
+        train = whole_training_period(parent).part(times)
+        if train and rollouts and train.first < recent.first and train.last > recent.last - 24:
+            train = Period(recent.first, train.last).part(times) or train
+    if train:
+        unseen = times[~held_out & ~within(times, record.trained_on)]
+        periods = split(unseen, train, val or (None if train.overlaps(old_val) else old_val))
+    else:
+        stretches = np.split(times[~held_out], np.flatnonzero(np.diff(np.flatnonzero(~held_out)) > 1) + 1)
+        if not len(longest := max(stretches, key=len)):
+            raise UserError(f"{store.path} holds only the parent's test period; to train on it, give --train")
+        periods = split(longest, None, val)
+    if old_test and not old_test.overlaps(periods.train) and not old_test.overlaps(periods.val):
         return periods._replace(test=old_test)
     return periods
+
+
+def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.ndarray]:
+    """The store's static fields, and those that only the parent has."""
+    own = dict(zip(store.statics, store.static, strict=True))
+    if not parent:
+        return own
+    if (missing := [c.name for c in parent.statics if c not in own]) and not parent.grid.matches(store.grid):
+        raise UserError(f"the parent needs {', '.join(missing)} on the {store.grid} grid; make a store with them")
+    return dict(zip(parent.statics, parent.static.cpu().numpy(), strict=True)) | own
 
 
 def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: int, parent: Record | None) -> Record:
@@ -55,6 +89,7 @@ def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: 
         steps=steps,
         earlier_seconds=parent.earlier_seconds + parent.seconds if parent else 0.0,
         student=parent.student if parent else False,
+        held_out=parent.test_periods if parent else [],
     )
 
 

@@ -1,6 +1,8 @@
 """Times, which are whole hours since 1970; periods of them; and the split into training, validation and test."""
 
 import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +61,11 @@ def span(times: np.ndarray) -> Period | None:
     return Period.spanning(times) if len(times) else None
 
 
+def within(times: np.ndarray, periods: Iterable[Period]) -> np.ndarray:
+    """Which times lie in any of the periods."""
+    return np.any([np.zeros(times.shape, bool), *(period.holds(times) for period in periods)], 0)
+
+
 def list_times(times: np.ndarray) -> str:
     """Sorted times as text, with consecutive frames joined into periods."""
     runs = np.split(times, np.flatnonzero(np.diff(times) > STEP) + 1)
@@ -102,3 +109,15 @@ def split(times: np.ndarray, train: Period | None = None, val: Period | None = N
     if validate and not val:
         return Periods(train, span(later[: len(later) // 2]), span(later[len(later) // 2 :]))
     return Periods(train, val, span(later))
+
+
+def parse_start(start: object) -> int:
+    """A forecast's start, from ISO 8601 text, a datetime or a numpy time. With no time zone, it is UTC."""
+    try:
+        time = datetime.fromisoformat(str(start))
+        hour, rest = divmod(time.replace(tzinfo=time.tzinfo or UTC).timestamp(), 3600)
+        if rest or hour % STEP:
+            raise ValueError
+    except ValueError:
+        raise UserError(f"--start {start} is not a time at 00, 06, 12 or 18 UTC; write 2026-02-01T12") from None
+    return int(hour)

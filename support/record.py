@@ -1,9 +1,11 @@
 """How a model came to be: the `info` of its checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from support.periods import Period, Periods
+
+LISTS = "trained_on", "held_out"  # of periods
 
 
 @dataclass
@@ -22,18 +24,24 @@ class Record:
     earlier_seconds: float = 0.0  # its ancestors'
     student: bool = False  # it, or an ancestor, was distilled
     teacher: list[float] | None = None  # the teacher's step and seconds, which tell if that has changed
+    held_out: list[Period] = field(default_factory=list)  # its ancestors' test periods
 
     @property
     def finished(self) -> bool:
         return self.step == self.steps
 
+    @property
+    def test_periods(self) -> list[Period]:
+        """Its ancestors' and its own."""
+        return list(dict.fromkeys([*self.held_out, *filter(None, [self.periods.test])]))
+
     def to_plain(self) -> dict[str, Any]:
         """With periods as text, so that a checkpoint holds no class of ours."""
         periods = {name: period and str(period) for name, period in self.periods._asdict().items()}
-        return vars(self) | dict(periods=periods, trained_on=[str(period) for period in self.trained_on])
+        return vars(self) | {"periods": periods} | {key: [str(p) for p in getattr(self, key)] for key in LISTS}
 
     @staticmethod
     def from_plain(info: dict[str, Any]) -> "Record":
         periods = Periods(**{name: text and Period.parse(text) for name, text in info["periods"].items()})
-        trained_on = [Period.parse(text) for text in info["trained_on"]]
-        return Record(**{**info, "periods": periods, "trained_on": trained_on})
+        lists = {key: [Period.parse(text) for text in info.get(key, [])] for key in LISTS}
+        return Record(**{**info, **lists, "periods": periods})

@@ -50,14 +50,16 @@ def run_folder(typed: dict[str, Any]) -> Iterator[str]:
 
 def has_begun(out: str, resume: bool) -> bool:
     """Whether a folder holds a run to resume. Never lets one be overwritten."""
-    held = [name for name in ("resume.pt", "model.pt", "log.csv") if Path(out, name).exists()]
-    if held == ["log.csv"] and Path(out, "log.csv").read_text().strip() == LOG_COLUMNS:
-        return False  # it failed before its first step
-    if held and not resume:
+    log, state, model = (Path(out, name) for name in ("log.csv", "resume.pt", "model.pt"))
+    stepped = model.exists() or (log.exists() and log.read_text().strip() != LOG_COLUMNS)
+    if not stepped and not (state.exists() and read_record(state).step):
+        return resume and state.exists()  # if it failed before its first step, there is nothing to lose
+    if not state.exists():
+        advice = f"use --init-from {out} with another --out" if model.exists() else "start again with another --out"
+        raise UserError(f"{out} already holds a run, with no resume.pt; {advice}")
+    if not resume:
         raise UserError(f"{out} already holds a run; continue it with --resume, or choose another --out")
-    if "model.pt" in held and "resume.pt" not in held:
-        raise UserError(f"{out} has no resume.pt; use --init-from {out} with another --out")
-    return "resume.pt" in held
+    return True
 
 
 def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
@@ -76,7 +78,7 @@ def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
         if given != own:
             raise UserError(f"{out} began with {as_typed(flag, own)}, not {as_typed(flag, given)}")
     store = Store(settings.data or model.record.store)
-    if store.fingerprint(store.rows(model.record.periods.train)) != model.record.fingerprint:
+    if not store.holds(model.record.periods.train, model.record.fingerprint):
         raise UserError(f"{store.path} is not the store that {out} began with; name that one with --data")
     model.record.store = str(store.path.resolve())
     return model, store, settings

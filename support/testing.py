@@ -82,6 +82,26 @@ def weather(frames=8, start="2001-01-01", every=6, grid=GRID, seed=0):
     return xr.Dataset(variables, coords).astype(np.float32)
 
 
+def as_grib(dataset):
+    """Its geopotential, temperature and pressure as ERA5's GRIB 1."""
+    import eccodes
+
+    grid = dict(Ni=32, Nj=17, iDirectionIncrement=11250, jDirectionIncrement=11250, latitudeOfFirstGridPoint=90000)
+    grid |= dict(latitudeOfLastGridPoint=-90000, longitudeOfFirstGridPoint=0, longitudeOfLastGridPoint=348750)
+    messages = []
+    for when in dataset.time.values.astype("datetime64[h]").tolist():
+        for name, parameter, level in (Z, 129, 500), (Z, 129, 850), (T2M, 167, 0), (MSL, 151, 0):
+            message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib1")
+            keys = dict(paramId=parameter, level=level, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour)
+            for key, value in (keys | grid | dict(bitsPerValue=16)).items():
+                eccodes.codes_set(message, key, value)
+            field = dataset[name].sel(time=when, **dict(level=level) if level else {})
+            eccodes.codes_set_values(message, field.values[::-1].astype(float).ravel())
+            messages.append(eccodes.codes_get_message(message))
+            eccodes.codes_release(message)
+    return b"".join(messages)
+
+
 def write_files(datasets, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for i, dataset in enumerate([datasets] if isinstance(datasets, xr.Dataset) else datasets):

@@ -14,24 +14,25 @@ class Variable(NamedTuple):
     kind: str  # "upper" (on pressure levels), "surface" or "static"
     low: float  # values outside low..high cannot be this variable
     high: float
+    cf: str = ""  # its CF standard name
 
 
 VARIABLES = {  # by WeatherBench name, in the order of a store's channels
-    "geopotential": Variable("z", "m2 s-2", "upper", -2e4, 1e6),
-    "specific_humidity": Variable("q", "kg kg-1", "upper", -0.01, 0.1),
-    "temperature": Variable("t", "K", "upper", 100, 400),
-    "u_component_of_wind": Variable("u", "m s-1", "upper", -300, 300),
-    "v_component_of_wind": Variable("v", "m s-1", "upper", -300, 300),
-    "vertical_velocity": Variable("w", "Pa s-1", "upper", -100, 100),
-    "relative_humidity": Variable("r", "%", "upper", -50, 250),
-    "vorticity": Variable("vo", "s-1", "upper", -0.1, 0.1),
+    "geopotential": Variable("z", "m2 s-2", "upper", -2e4, 1e6, "geopotential"),
+    "specific_humidity": Variable("q", "kg kg-1", "upper", -0.01, 0.1, "specific_humidity"),
+    "temperature": Variable("t", "K", "upper", 100, 400, "air_temperature"),
+    "u_component_of_wind": Variable("u", "m s-1", "upper", -300, 300, "eastward_wind"),
+    "v_component_of_wind": Variable("v", "m s-1", "upper", -300, 300, "northward_wind"),
+    "vertical_velocity": Variable("w", "Pa s-1", "upper", -100, 100, "lagrangian_tendency_of_air_pressure"),
+    "relative_humidity": Variable("r", "%", "upper", -50, 250, "relative_humidity"),
+    "vorticity": Variable("vo", "s-1", "upper", -0.1, 0.1, "atmosphere_relative_vorticity"),
     "2m_temperature": Variable("t2m", "K", "surface", 150, 360),
     "10m_u_component_of_wind": Variable("u10", "m s-1", "surface", -150, 150),
     "10m_v_component_of_wind": Variable("v10", "m s-1", "surface", -150, 150),
-    "mean_sea_level_pressure": Variable("msl", "Pa", "surface", 8e4, 1.2e5),
+    "mean_sea_level_pressure": Variable("msl", "Pa", "surface", 8e4, 1.2e5, "air_pressure_at_mean_sea_level"),
     "total_precipitation_6hr": Variable("tp", "m", "surface", -0.01, 2),
-    "land_sea_mask": Variable("lsm", "1", "static", -0.01, 1.01),
-    "geopotential_at_surface": Variable("z", "m2 s-2", "static", -1e4, 1e5),
+    "land_sea_mask": Variable("lsm", "1", "static", -0.01, 1.01, "land_binary_mask"),
+    "geopotential_at_surface": Variable("z", "m2 s-2", "static", -1e4, 1e5, "surface_geopotential"),
     "angle_of_sub_gridscale_orography": Variable("anor", "radians", "static", -3.2, 3.2),
     "anisotropy_of_sub_gridscale_orography": Variable("isor", "1", "static", -0.01, 1.01),
     "slope_of_sub_gridscale_orography": Variable("slor", "1", "static", -0.01, 1.01),
@@ -76,9 +77,15 @@ def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
     ]
 
 
-def label(channel: Channel) -> str:
-    short = VARIABLES[channel.name].short if channel.name in VARIABLES else channel.name
-    return short if channel.level is None else f"{short}{channel.level:g}"
+def labels(channels: Sequence[Channel]) -> list[str]:
+    """A short, distinct name for each channel, such as z500. The wind at 10 hPa is u10hPa, as u10 is that at 10 m."""
+    shorts = [VARIABLES[channel.name].short if channel.name in VARIABLES else channel.name for channel in channels]
+    taken = {*shorts, *(variable.short for variable in VARIABLES.values())}
+    names = []
+    for short, channel in zip(shorts, channels, strict=True):
+        name = short if channel.level is None else f"{short}{channel.level:g}"
+        names.append(f"{name}hPa" if channel.level and name in taken else name)
+    return [name if names.count(name) == 1 else str(channel) for name, channel in zip(names, channels, strict=True)]
 
 
 def shown(channels: Sequence[Channel]) -> list[int]:

@@ -1,12 +1,19 @@
-"""Scores as printed tables."""
+"""Scores as printed tables, and as files that never destroy earlier ones."""
 
+import itertools
+import time
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
+from formats.scores import write_csv
+from support.files import atomic
 from support.variables import marked
 
+RESULTS = "scores.nc", "scores.csv", "plots"
 PRINTED_LEADS = 6, 24, 72, 120, 240
 
 
@@ -56,3 +63,33 @@ def report(scores: xr.Dataset, metric: str | None) -> None:
         if broken.any():
             first = scores.lead_hours.values[np.argmax(broken > 0)]
             print(f"\nNOT FINITE: {broken.max()} of {scores.starts} forecasts by {name}, the first at {first} h")
+    for line in caveats(scores):
+        print(f"\nNOTE: {line}")
+
+
+def caveats(scores: xr.Dataset) -> list[str]:
+    return [f"{note.model.item()}: {note.item()}" for note in scores.get("caveat", []) if note.item()]
+
+
+def set_aside(paths: Iterable[Path], folder: Path) -> None:
+    """Move those that exist into a new folder under `folder`, named after the time."""
+    if held := [path for path in paths if path.exists()]:
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[0].stat().st_mtime))
+        aside = next(new for i in itertools.count(1) if not (new := folder / f"{stamp}-{i}").exists())
+        aside.mkdir(parents=True)
+        for path in held:
+            path.rename(aside / path.name)
+        print(f"moved the earlier results to {aside}")
+
+
+def save_scores(scores: xr.Dataset, out: Path) -> None:
+    """Write both files. Different scores in that folder are set aside, with their pictures."""
+    with atomic(out / "scores.nc") as netcdf, atomic(out / "scores.csv") as csv:
+        scores.to_netcdf(netcdf, engine="netcdf4")
+        write_csv(scores, csv)
+        with suppress(OSError):
+            old, new = (xr.load_dataset(file, engine="netcdf4") for file in (out / "scores.nc", netcdf))
+            if old.identical(new) and csv.read_bytes() == (out / "scores.csv").read_bytes():
+                return
+        if (out / "scores.nc").exists() or (out / "scores.csv").exists():
+            set_aside([out / name for name in RESULTS], out / "earlier")
