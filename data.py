@@ -2,6 +2,7 @@
 
     python data.py FILE_OR_FOLDER... [--out STORE]
     python data.py weatherbench2 [--grid 64x32] [--period 2015:2021]
+    python data.py ecmwf --period 2026-10
 
 Conventions for the whole repository:
 - fields are (batch, time, channel, latitude, longitude), float32, in physical units;
@@ -22,7 +23,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from formats.downloads import weatherbench2
+from formats.downloads import OpenData, open_source
 from formats.fields import Field, usable
-from formats.files import open_inputs
 from formats.frames import Reader, common_times, disagree, leave_out, loose_fields, select, whole_frames
 from support.cli import REAL, Parser, command
 from support.errors import UserError, listed, size_text
@@ -42,7 +41,7 @@ from support.grids import Grid
 from support.hardware import memory
 from support.periods import STEP, Period, dates, list_times, spread
 from support.variables import VARIABLES as VARIABLES  # users' programs look for it here
-from support.variables import Channel, marked
+from support.variables import Channel, marked, named_channels
 
 STORE_FORMAT = 1
 DEFAULT_STORE = "datasets/era5"
@@ -426,24 +425,29 @@ def write_store(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="netCDF, GRIB, Zarr or zip files; or `weatherbench2`")
-    add("--out", default=DEFAULT_STORE, metavar="STORE", help="the store to make, continue or extend (%(default)s)")
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="netCDF, GRIB, Zarr or zip files; `weatherbench2`; `ecmwf`")
+    add("--out", type=Path, help=f"the store to make or extend ({DEFAULT_STORE}; for ecmwf, datasets/analyses)")
     add("--vars", nargs="+", metavar="NAME", help="long or short names (Otter's if all are there, else every one)")
     add("--levels", nargs="+", type=REAL, metavar="HPA", help="pressure levels to keep")
     add("--period", metavar="P", help="such as 2020 or 1979:2019 (everything; for weatherbench2, 1979:2021)")
     add("--grid", metavar="LONxLAT", help="regrid conservatively, such as to 240x121 or 64x32")
-    add("--mirror", metavar="URL", help="a folder that holds weatherbench2's Zarr stores, in place of the bucket")
+    add("--mirror", metavar="URL", help="a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google")
     args = parser.parse_args(argv)
 
-    download = args.inputs == ["weatherbench2"]
-    if args.mirror and not download:
-        raise UserError("--mirror goes with `python data.py weatherbench2` only")
-    period = Period.parse(args.period or "1979:2021") if args.period or download else None
-    grid = Grid.parse(args.grid) if args.grid else None
-    source = nullcontext(weatherbench2(grid, args.mirror)) if download else open_inputs(args.inputs)
-    with source as found, locked(Path(args.out)):
-        write_store(usable(found, args.vars), Path(args.out), args.vars, args.levels, period, grid)
-    print(Store(args.out).summary())
+    inputs, period, grid = args.inputs, args.period and Period.parse(args.period), args.grid and Grid.parse(args.grid)
+    out = args.out or Path("datasets/analyses" if inputs == ["ecmwf"] else DEFAULT_STORE)  # they are not ERA5
+    if inputs == ["weatherbench2"]:
+        period = period or Period.parse("1979:2021")
+    elif inputs == ["ecmwf"]:
+        if not period:
+            raise UserError("`python data.py ecmwf` needs a --period, such as 2026-10-01:2026-10-03")
+        inputs = OpenData(named_channels(args.vars, args.levels), args.mirror).period(period)
+        grid = grid or Grid.parse("240x121")
+    elif args.mirror:
+        raise UserError("--mirror goes with `weatherbench2` or `ecmwf` only")
+    with open_source(inputs, grid, args.mirror) as found, locked(out):
+        write_store(usable(found, args.vars), out, args.vars, args.levels, period, grid)
+    print(Store(out).summary())
 
 
 if __name__ == "__main__":

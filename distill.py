@@ -2,7 +2,7 @@
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
-    Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate.
+    Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate for half as long.
 
 The student has the teacher's design and normalisation. Its block i is anchored to a teacher's block,
 and lives in that block's stage, where their features have one shape. Features are taken by hooks on
@@ -45,6 +45,7 @@ RECIPES: dict[str, dict[str, Any]] = dict(
     ),
     scratch=dict(start="random"),
 )  # fmt: skip
+COPIED = 0.5, 0.3  # a student that starts from its teacher gets these shares of that one's length and rate
 SIX_BLOCK_WEIGHTS = 1.0, 0.8, 0.6, 0.4, 1.0, 1.0
 FIT_SAMPLES = 64  # for the regression start
 
@@ -155,11 +156,11 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
         raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
     pretraining, recipe = teacher.record.pretraining, RECIPES[typed.get("recipe", Settings.recipe)]
     copied = typed.get("start", recipe["start"]) == "teacher"
+    steps, (length, rate) = pretraining["steps"], COPIED if copied else (1, 1)
     settings = Settings.merge(
         lineage.inherited_flags(teacher, store),
-        {flag: pretraining[flag] for flag in ("epochs", "steps")},
-        dict(warmup=None if copied else pretraining["warmup"]),
-        dict(lr=pretraining["lr"] * (0.3 if copied else 1), dropout=0.0),
+        dict(steps=math.ceil(length * steps)) if steps else dict(epochs=length * pretraining["epochs"]),
+        dict(lr=rate * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
         dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
         recipe,
         typed=typed,
@@ -173,7 +174,7 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
 
 
 def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
-    if teacher.design.noise:
+    if teacher.design.is_ensemble:
         raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
     variables = store.channels, list(lineage.static_fields(store, teacher))
     if variables != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
@@ -189,6 +190,7 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
     elif settings.start == "regression":
         device = hardware.pick_device(settings.device)
         regression_start(student.to(device), teacher.place(device, settings.precision), store)
+        teacher.cpu()
     return student
 
 
@@ -264,12 +266,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             student = new_student(teacher, store, settings)
 
         device = hardware.pick_device(settings.device)
-        teacher.place(device, settings.precision)
-        if settings.feature_weight:
+        if settings.feature_weight:  # otherwise no loss needs the teacher, and it stays off the device
+            teacher.place(device, settings.precision)
             teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
         train.fit(student, store, settings, partial(distillation_loss, teacher, settings))
         if RANK == 0:
-            print(compare(teacher, student.place(device, settings.precision), store))
+            print(compare(teacher.place(device, settings.precision), student.place(device, settings.precision), store))
 
 
 if __name__ == "__main__":

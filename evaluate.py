@@ -200,7 +200,7 @@ def score(
 
     def rollout(model: Forecaster, past: Tensor, times: np.ndarray) -> Iterator[Tensor]:
         own = [model.channels.index(channel) for channel in channels]
-        members = args.members if model.design.noise else 1
+        members = args.members if model.design.is_ensemble else 1
         frames = model.ensemble(past[:, :, store.columns(model.channels)], times, leads, members, args.seed)
         return (frame[:, :, own] for frame in frames)
 
@@ -262,7 +262,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    paths = [path for path in args.checkpoints or [newest_run()] if path not in BASELINES]
+    paths = [path for path in dict.fromkeys(args.checkpoints or [newest_run()]) if path not in BASELINES]
     models, device = load_models(paths), pick_device(args.device)
     args.members = ensemble_size(models.values(), args.members)
     first = next((model.record for model in models.values()), None)
@@ -271,7 +271,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     test = store.period(args.test) if args.test else periods.test and periods.test.part(store.times)
     if not test:
         raise UserError(f"no test period in {store.path} follows training and validation; give one with --test")
-    for name, model in models.items():
+    for (name, model), path in zip(models.items(), paths, strict=True):
         if not model.grid.matches(store.grid):
             raise UserError(f"{name} is for the grid {model.grid.describe()}, not {store.grid.describe()}")
         store.columns(model.channels)
@@ -280,7 +280,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise UserError(
                     f"{name} was trained on {period}, which these forecasts reach; change --test, or add --allow-seen"
                 )
-        model.place(device, args.precision)
+        model.place(device, args.precision, path)
     seen = [] if args.allow_seen else [period for model in models.values() for period in model.record.trained_on]
     starts, leads = choose_starts(store, test, args.lead_hours and args.lead_hours // STEP, seen)
     channels = shared_channels(store, models.values())
@@ -304,7 +304,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
     scores.attrs.update(test_period=str(test), starts=len(starts), members=args.members)
     scores.attrs.update(climatology=climatology.kind, climatology_period=str(climatology.period))
-    seconds = [model.record.earlier_seconds + model.record.seconds for model in models.values()]
+    seconds = [model.record.all_seconds for model in models.values()]
     scores["training_hours"] = "model", np.array([*seconds, np.nan, np.nan]) / 3600
     truth = Period(store.times[starts[0] + 1], store.times[starts[-1] + leads])
     scores["caveat"] = "model", [*(caveat(model, store, truth) for model in models.values()), "", ""]

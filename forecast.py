@@ -1,10 +1,12 @@
-"""Forecast from your own analysis files, and write it as CF netCDF in WeatherBench's layout.
+"""Forecast from an analysis, and write it as CF netCDF in WeatherBench's layout.
 
-    python forecast.py RUN FILE_OR_FOLDER... [--start 2026-02-01T12] [--lead-hours 240]
+    python forecast.py RUN ecmwf                                 from ECMWF's latest open analysis
+    python forecast.py RUN weatherbench2 --start 2020-07-01T00   from ERA5
+    python forecast.py RUN FILE_OR_FOLDER...                     from your own files, or a store
 
 The files may be in any layout that data.py reads, and need only the model's variables over its
 18 hours of history (6 for FuXi). Static fields come from the checkpoint. From Python, `forecast`
-takes a dataset or paths, and returns a dataset.
+takes a dataset or the same sources, and returns a dataset.
 """
 
 import bisect
@@ -20,8 +22,8 @@ import xarray as xr
 from tqdm import tqdm
 
 from data import Store
+from formats.downloads import ATTRIBUTION, OpenData, open_source
 from formats.fields import Field, Unusable, canonical, usable
-from formats.files import open_inputs
 from formats.forecasts import LEAD, as_dataset, is_forecast, write_netcdf
 from formats.frames import Reader, check_orientation, common_times
 from model import Forecaster, ensemble_size, load
@@ -95,17 +97,26 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
         )
 
 
-def initial_frames(model: Forecaster, analysis: Analysis, start: Start) -> tuple[np.ndarray, int]:
+def initial_frames(
+    model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None
+) -> tuple[np.ndarray, int]:
     """The model's (T, C, H, W) history, checked, and the time of its last frame."""
     if isinstance(analysis, xr.Dataset):
         frames, time = from_files(model, canonical(analysis.copy(), "the analysis"), start)
     else:
-        paths = [analysis] if isinstance(analysis, str | Path) else analysis
+        paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
+        if paths == ["ecmwf"]:
+            files, time = OpenData(model.channels, mirror).history(
+                model.history, None if start is None else parse_start(start)
+            )
+            paths, start = list(files), str(dates(time))
+        elif paths == ["weatherbench2"] and start is None:
+            raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
         if len(paths) == 1 and Path(paths[0], "index.bin").exists():
             frames, time = from_store(model, Store(paths[0]), start)
         else:
-            with open_inputs(paths) as fields:
-                frames, time = from_files(model, fields, start)
+            with open_source(paths, model.grid, mirror) as found:
+                frames, time = from_files(model, found, start)
     check_familiar(model, frames)
     for i in range(1, len(frames)):
         check_orientation(frames[i - 1], frames[i], model.channels, time - STEP * (len(frames) - 1 - i))
@@ -123,7 +134,7 @@ def forecast_bytes(model: Forecaster, hours: int, members: int | None) -> int:
 
 @torch.no_grad()
 def leads(
-    model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int
+    model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int, from_ecmwf: bool
 ) -> Iterator[xr.Dataset]:
     """Yield the forecast a lead at a time."""
     past = torch.from_numpy(frames)[None].to(model.scale.device)
@@ -134,10 +145,14 @@ def leads(
         dataset = as_dataset(frame.cpu().numpy(), model.channels, model.grid, start, lead)
         dataset.attrs.update(source=f"nanoOtter, {model.design.arch}", synthetic=int(model.record.synthetic))
         dataset.attrs.update(title=SYNTHETIC if model.record.synthetic else "Forecast")
+        if from_ecmwf:
+            dataset.attrs.update(attribution=ATTRIBUTION)
+        if source := model.record.source:
+            dataset.attrs.update(weights="derived from {repository} {revision}, licence {licence}".format(**source))
         for channel, values in zip(model.statics, model.static, strict=True):
             if channel.name == "land_sea_mask":  # for drawing coasts
                 dataset.coords[channel.name] = ("latitude", "longitude"), values.cpu().numpy(), dict(units="1")
-        yield dataset if model.design.noise else dataset.squeeze("number", drop=True)
+        yield dataset if model.design.is_ensemble else dataset.squeeze("number", drop=True)
 
 
 def forecast(
@@ -149,11 +164,17 @@ def forecast(
     seed: int = 0,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
-    model = load(checkpoint).place(pick_device(None)) if isinstance(checkpoint, str | Path) else checkpoint
+    model = (
+        load(checkpoint).place(pick_device(None), None, checkpoint)
+        if isinstance(checkpoint, str | Path)
+        else checkpoint
+    )
     size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     frames, time = initial_frames(model, analysis, start)
-    parts = list(leads(model, frames, time, lead_hours, members, seed))
+    parts = list(
+        leads(model, frames, time, lead_hours, members, seed, isinstance(analysis, str) and analysis == "ecmwf")
+    )
     whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
     return xr.decode_cf(whole, decode_timedelta=True)
 
@@ -162,7 +183,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a run folder or its model.pt")
-    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="the analysis: files that data.py reads, or a store")
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="files that data.py reads, a store, ecmwf or weatherbench2")
+    add("--mirror", metavar="URL", help="a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google")
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
@@ -176,13 +198,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(
             f"the forecast is {size_text(size)}, and the disk has {size_text(free)}; ask for fewer leads or members"
         )
-    frames, start = initial_frames(model, args.inputs, args.start)
+    frames, start = initial_frames(model, args.inputs, args.start, args.mirror)
     out = args.out or Path("forecasts", f"{dates(start)}.nc")
     if out.exists() and not (args.out and is_forecast(out)):
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
-    model.place(pick_device(args.device), args.precision)
+    model.place(pick_device(args.device), args.precision, args.checkpoint)
     model.speed_up(args.compile, args.lead_hours // STEP, ensemble_size([model], args.members))
-    parts = leads(model, frames, start, args.lead_hours, args.members, args.seed)
+    parts = leads(model, frames, start, args.lead_hours, args.members, args.seed, args.inputs == ["ecmwf"])
     with atomic(out) as partial:
         write_netcdf(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial)
     print(marked(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC", model.record.synthetic))

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid, harmonics
-from support.hardware import check_fits, median_seconds, pick_precision, should_compile
+from support.hardware import check_fits, median_seconds, pick_precision, seeded, should_compile
 from support.periods import STEP, hours
 from support.record import Record
 from support.variables import Channel
@@ -59,6 +59,12 @@ class Design:
     noise: int = 0  # the length of an ensemble model's noise vector
     longest_wave: float = math.inf  # hours. The clock's slower waves, which training did not span, stand still
     held_at: int = 0  # at this time
+    published: bool = False  # the Otter authors' conventions, which their weights need: see pretrained.py
+    dropout_ensemble: bool = False  # dropout and drop path stay on, and make the members
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.noise > 0 or self.dropout_ensemble
 
 
 class Backbone(nn.Module):
@@ -113,12 +119,12 @@ def natural_window(shapes: Sequence[Shape]) -> int:
 class Windows(nn.Module):
     """Cuts a token grid into windows, and joins them again. Shifts and padding wrap round, as on a torus."""
 
-    def __init__(self, shape: Shape, window: int, shifted: bool, mask_poles: bool) -> None:
+    def __init__(self, shape: Shape, window: int, shifted: int, mask_poles: bool) -> None:
         super().__init__()
         self.shape = shape
         self.size = rows, cols = min(window, shape[0]), min(window, shape[1])
         self.count = math.ceil(shape[0] / rows), math.ceil(shape[1] / cols)
-        self.shift = (rows // 2, cols // 2) if shifted else (0, 0)
+        self.shift = shifted * (rows // 2), shifted * (cols // 2)  # `shifted` is 0, 1 or, for the other way, -1
         self.places = np.indices(self.size).reshape(2, -1).T  # (N, 2): row and column within a window
         lap = (np.arange(self.count[0] * rows) + self.shift[0]) // shape[0]  # rises on crossing the poles
         lap = lap.reshape(-1, rows).repeat(cols, axis=1).repeat(self.count[1], axis=0)  # (windows, N)
@@ -201,15 +207,22 @@ def fourier(x: Tensor, periods: Tensor) -> Tensor:
     return torch.cat([phase.sin(), phase.cos()], -1).float()
 
 
-def log_spaced(first: float, last: float, count: int, device: torch.device | str) -> Tensor:
-    return torch.logspace(math.log10(first), math.log10(last), count, dtype=torch.float64, device=device)
+def log_spaced(first: float, last: float, count: int, published: bool) -> Tensor:
+    """Periods. The published weights have learnt those of frequencies that were rounded to float32."""
+    if published:
+        return 1 / torch.linspace(math.log(first), math.log(last), count, device="cpu").exp().reciprocal().double()
+    return torch.logspace(math.log10(first), math.log10(last), count, dtype=torch.float64, device="cpu")
 
 
-def position_features(kind: str, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+def position_features(design: Design, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     """(latitude, longitude, features): 256 Fourier features, or the 441 real harmonics to degree 20."""
-    if kind == "harmonics":
+    if design.published:  # evenly spaced in float32, rather than at the patches' centres
+        lat = torch.linspace(-90, 90, len(lat), device="cpu").double().numpy()
+        lon = torch.linspace(0, 360 - 360 / len(lon), len(lon), device="cpu").double().numpy()
+    if design.position == "harmonics":
         return harmonics(lat, lon)
-    north, east = (fourier(torch.from_numpy(x)[:, None], log_spaced(0.1, 720, 64, "cpu")).numpy() for x in (lat, lon))
+    periods = log_spaced(0.1, 720, 64, design.published)
+    north, east = (fourier(torch.from_numpy(x)[:, None], periods).numpy() for x in (lat, lon))
     return np.concatenate(np.broadcast_arrays(north[:, None], east[None]), -1)
 
 
@@ -277,7 +290,8 @@ class OtterLayer(nn.Module):
     def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
         super().__init__()
         self.norm1, self.norm2 = Norm(design), Norm(design)
-        self.attention = Attention(design, Windows(shape, design.window, shifted, design.mask_poles))
+        direction = -1 if design.published else 1
+        self.attention = Attention(design, Windows(shape, design.window, direction * shifted, design.mask_poles))
         self.ffn = FeedForward(design)
 
     def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
@@ -309,7 +323,7 @@ class Otter(Backbone):
         super().__init__(design)
 
         self.embed = nn.Conv2d(inputs, dim, (rows, cols), patch)
-        self.places = table(position_features(design.position, lat, lon))
+        self.places = table(position_features(design, lat, lon))
         self.position = nn.Linear(self.places.size(-1), dim)
         self.blocks = nn.ModuleList(
             Block([OtterLayer(design, shapes[level], shifted) for shifted in (False, True)], design.drop_path)
@@ -466,13 +480,13 @@ class Clock(nn.Module):
         super().__init__()
         self.design, self.size, self.shape = design, dict(fourier=32, solar=7, none=0)[design.clock], grid.shape
         self.lat, self.lon = table(np.deg2rad(grid.lat)[:, None]), table(np.deg2rad(grid.lon))
+        self.periods = nn.Buffer(log_spaced(3, 8760, self.size // 2, design.published), persistent=False)
 
     def forward(self, time: Tensor) -> Tensor:
         held, longest = torch.full_like(time, self.design.held_at), self.design.longest_wave
         if self.design.clock != "solar":
-            periods = log_spaced(3, 8760, self.size // 2, time.device)
-            elapsed = torch.where(periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
-            return fourier(elapsed, periods)[..., None, None].expand(-1, -1, *self.shape)
+            elapsed = torch.where(self.periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
+            return fourier(elapsed, self.periods)[..., None, None].expand(-1, -1, *self.shape)
         day = 2 * math.pi * (time.double() / 24 % 1).float()[:, None, None]
         year = 2 * math.pi * ((held if longest < YEAR else time).double() / YEAR % 1).float()[:, None, None]
         local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
@@ -525,6 +539,11 @@ class Forecaster(nn.Module):
     def size(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
+    def train(self, mode: bool = True) -> "Forecaster":
+        super().train(mode)
+        self.backbone.train(mode or self.design.dropout_ensemble)  # which drifts cold without its dropout
+        return self
+
     def forward(self, time: Tensor, noise: Tensor | None, *frames: Tensor) -> Tensor:
         """The next frame, from `history` frames of (B, C, H, W), of which the last is at `time` (B,)."""
         static = self.static.expand(len(time), -1, -1, -1)
@@ -532,7 +551,7 @@ class Forecaster(nn.Module):
         if self.design.tendencies:  # each older frame gives way to the change from it to the next
             for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
                 maps[:, : len(self.channels)] = (newer - older) / self.change
-        stacked = torch.cat([*inputs, self.clock(time + STEP)], 1)
+        stacked = torch.cat([*inputs, self.clock(time if self.design.published else time + STEP)], 1)
         half = self.precision != torch.float32
         with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
             change = self.backbone(stacked, noise)
@@ -542,9 +561,13 @@ class Forecaster(nn.Module):
         """Yield `steps` frames that follow `past` (B, T, C, H, W), whose last frame is at `time`.
 
         In training, each step of a longer rollout is recomputed in the backward pass, so that only one
-        step's activations are alive at a time. An ensemble model draws new noise at every step: from
+        step's activations are alive at a time. An ensemble model draws anew at every step: from
         `seeds`, one for each of the B members, or else from torch's global generator.
         """
+        if self.design.dropout_ensemble and len(past) > 1:  # each member alone, as drop path skips for a whole batch
+            members = [self.rollout(past[i, None], time[i, None], steps, seeds[i : i + 1]) for i in range(len(past))]
+            yield from map(torch.cat, zip(*members, strict=True))
+            return
         frames = list(past[:, -self.history :].unbind(1))
         recompute = steps > 1 and torch.is_grad_enabled()
         generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(past)
@@ -554,7 +577,12 @@ class Forecaster(nn.Module):
                 noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
                 noise = noise.to(past.device, non_blocking=True)
             inputs = time + STEP * step, noise, *frames
-            frame = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
+            with (
+                seeded(seed_from(*seeds, step), past.device)
+                if self.design.dropout_ensemble and seeds
+                else nullcontext()
+            ):
+                frame = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
             frames = [*frames[1:], frame]
             yield frame
 
@@ -574,11 +602,16 @@ class Forecaster(nn.Module):
         now = torch.zeros(1, dtype=torch.int64, device=self.device)
         return median_seconds(lambda: next(self.eval().rollout(past, now, 1)), self.device)
 
-    def place(self, device: torch.device, precision: str | None = None) -> "Forecaster":
-        """Move to a device, and round the products' weights to the precision that they run in."""
+    def place(self, device: torch.device, precision: str | None = None, source: str | Path = "") -> "Forecaster":
+        """Move to a device, and round the products' weights to the precision that they run in.
+
+        With the checkpoint that it came from, each large weight is mapped alone, and let go once it is rounded.
+        """
         self.precision = pick_precision(precision, device, self.design.dim)
-        for module in self.modules():
+        for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+                if source and self.precision != torch.float32 and module.weight.numel() > 2**22:
+                    module.weight.data = read_checkpoint(source, verify=False)["weights"][f"{name}.weight"]
                 module.to(device, self.precision)
         return self.to(device)
 
@@ -604,7 +637,7 @@ def seed_from(*key: int) -> int:
 
 
 def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
-    noisy = any(model.design.noise for model in models)
+    noisy = any(model.design.is_ensemble for model in models)
     if members and members > 1 and not noisy:
         raise UserError("--members needs an ensemble model; make one with train.py --init-from RUN --ensemble 2")
     return members or (8 if noisy else 1)

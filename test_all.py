@@ -1104,6 +1104,17 @@ def test_scores_and_forecasts_take_a_precision(trained, store):
         assert np.allclose(half, full, **tolerance) and not half.equals(full)
 
 
+def test_a_large_model_placed_from_its_file_has_the_same_weights(store):
+    run(
+        train,
+        "--dim 1024 --depths 0 0 1 --optimizer adamw --steps 1 --batch-size 1 --accum 1 --out run --data",
+        store.path,
+    )
+    plain, frugal = (model.load("run").place(torch.device("cpu"), "bfloat16", source) for source in ("", "run"))
+    torch.testing.assert_close(frugal.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert sum(weight.nbytes for weight in frugal.parameters()) < 2.01 * frugal.size()
+
+
 def test_the_loader_has_several_reads_under_way(store, monkeypatch):
     together, read = threading.Barrier(10, timeout=60), os.preadv
     rows = np.arange(40, 50).reshape(2, 5)
@@ -1188,6 +1199,12 @@ def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, re
     run(train, "--init-from student --rollout 2:2 --steps 1 --out longer")
     run(distill, "--teacher longer --student-blocks 1 --steps 1 --out smaller")
     assert len(model.load("smaller").blocks) == 1 and log("smaller")[-1]["skipped"] == "0"
+
+
+def test_a_copied_student_trains_half_as_long_and_says_how_long_that_is(trained, capsys):
+    run(distill, "--student-blocks 1 --out student --teacher", trained)
+    assert len(log("student")) == len(log(trained)) // 2
+    assert re.search(r"the run ends in \d+:\d\d", capsys.readouterr().out)
 
 
 def test_regression_start_does_not_lean_on_the_date(base_run, store):

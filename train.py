@@ -60,7 +60,7 @@ class Settings:
     dropout: float = one_step(Design.dropout, "on the feed-forward hidden values and attention's output", type=CHANCE)
     drop_path: float = one_step(Design.drop_path, "chance of skipping a layer; in FuXi, the last one", type=CHANCE)
 
-    epochs: int = schedule(20, "length in passes over the training period", type=COUNT)
+    epochs: float = schedule(20, "length in passes over the training period", type=COUNT)
     steps: int | None = schedule(None, "length in optimiser steps, instead of --epochs", type=COUNT)
     lr: float = schedule(2e-4, "peak learning rate", type=REAL)
     warmup: int | None = schedule(None, "warm-up steps (500, or a tenth of a shorter run)", type=number(int, 0))
@@ -423,6 +423,8 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
             if validation is not None and RANK == 0 and (done % val_every == 0 or done == steps):
                 row |= trainer.validate(store, validation)
                 bar.write(VALIDATED.format(**row))
+            if done == first + 3 and RANK == 0:  # the first steps include compiling
+                bar.write(f"at this speed, the run ends in {tqdm.format_interval((steps - done) * seconds)}")
             log.writerow(row)
             if stopping or done == steps:
                 break
@@ -476,8 +478,7 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
         mean, std = store.statistics(periods.train, model.static.numpy())
         for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):
             buffer.copy_(torch.from_numpy(values)[:, None, None])
-    flags = {name: value for name, value in vars(settings).items() if name not in runs.FREE_ON_RESUME}
-    model.record = lineage.new_record(store, periods, flags, steps, parent.record if parent else None)
+    model.record = lineage.new_record(store, periods, runs.kept(settings), steps, parent.record if parent else None)
     return model
 
 
@@ -513,7 +514,8 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
     settings = Settings.merge(
         lineage.inherited_flags(parent, store),
         dict(epochs=1, lr=rate / 10),
-        ENSEMBLE | dict(ensemble=members, lr=rate / 5) if members > 1 else {},
+        ENSEMBLE if members > 1 and not parent.design.dropout_ensemble else {},
+        dict(ensemble=members, loss="crps", lr=rate / 5) if members > 1 else {},
         ROLLOUT | dict(lr=rate / 100) if rollouts else {},  # the paper starts from pretraining's last rate
         DEMO_ROLLOUT if rollouts and parent.record.synthetic else {},
         typed=typed,
@@ -521,6 +523,8 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
     for flag, own in vars(parent.design).items():
         if flag not in ADJUSTABLE and getattr(settings, flag, own) != own:
             raise UserError(f"{settings.init_from} has {as_typed(flag, own)}, which its weights fix; leave that out")
+    if parent.design.dropout_ensemble and not (settings.dropout or settings.drop_path):
+        raise UserError(f"{settings.init_from} makes its members by dropout and drop path; leave those flags out")
     if settings.recipe not in (None, parent.record.pretraining["recipe"]):
         raise UserError(f"{settings.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
     model = build(settings.design(parent.design), store, settings, parent)

@@ -1,16 +1,13 @@
 """Tests of reading users' files, through `python data.py`: every form gives the same store, or a refusal."""
 
-import http.server
 import itertools
 import math
 import os
 import re
 import shutil
 import signal
-import threading
 import tracemalloc
 import zipfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -704,39 +701,10 @@ def bucket(tmp_path_factory):
 
 
 @pytest.fixture
-def mirror(bucket, monkeypatch):
-    """Serves it on loopback. `faults` maps a chunk to what its next requests get: a status, or "cut"."""
-    faults, requests = {}, Counter()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            key, file = self.path.partition(".zarr/")[2], bucket[0] / self.path[1:]
-            requests[key] += 1
-            fault = faults[key].pop(0) if faults.get(key) else None
-            if isinstance(fault, int) or not file.is_file():
-                return self.send_error(fault or 404)
-            body = file.read_bytes()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if fault else body)
-
-        def log_message(self, *_):
-            pass
-
-    http.server.ThreadingHTTPServer.request_queue_size = 128
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("formats.fields.PAUSES", (0, 0, 0))
+def mirror(bucket, serve, monkeypatch):
+    server = serve(bucket[0], key=lambda path: path.partition(".zarr/")[2])
     monkeypatch.setattr("formats.frames.BLOCK_BYTES", 20 * 82 * 4 * 64 * 32)
-    yield (
-        f"weatherbench2 --grid 64x32 --period 1959-01-02:1959 --mirror http://127.0.0.1:{server.server_port}",
-        faults,
-        requests,
-    )
-    server.shutdown()
-    server.server_close()
+    return f"weatherbench2 --grid 64x32 --period 1959-01-02:1959 --mirror {server.url}", server.faults, server.requests
 
 
 def test_download_reads_each_chunk_once_and_states_its_size(bucket, mirror, capsys):

@@ -89,6 +89,7 @@ def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: 
         steps=steps,
         earlier_seconds=parent.earlier_seconds + parent.seconds if parent else 0.0,
         student=parent.student if parent else False,
+        source=parent.source if parent else None,
         held_out=parent.test_periods if parent else [],
     )
 

@@ -9,7 +9,7 @@ from support.cli import command
 from support.errors import UserError
 
 __all__ = ["Design", "UserError", "forecast", "load"]
-SCRIPTS = "data", "train", "distill", "evaluate", "forecast", "plot", "bench"
+SCRIPTS = "data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"
 
 
 def main() -> None:

@@ -25,10 +25,16 @@ class Record:
     student: bool = False  # it, or an ancestor, was distilled
     teacher: list[float] | None = None  # the teacher's step and seconds, which tell if that has changed
     held_out: list[Period] = field(default_factory=list)  # its ancestors' test periods
+    source: dict[str, str] | None = None  # the repository, revision and licence of an imported ancestor's weights
 
     @property
     def finished(self) -> bool:
         return self.step == self.steps
+
+    @property
+    def all_seconds(self) -> float:
+        """Of training, with its ancestors'. For imported weights that is not known."""
+        return float("nan") if self.source else self.earlier_seconds + self.seconds
 
     @property
     def test_periods(self) -> list[Period]:

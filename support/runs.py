@@ -62,6 +62,11 @@ def has_begun(out: str, resume: bool) -> bool:
     return True
 
 
+def kept(settings: Any) -> dict[str, Any]:
+    """The settings that define a run, and go into its record."""
+    return {name: value for name, value in vars(settings).items() if name not in FREE_ON_RESUME}
+
+
 def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
     """The run in --out at its last save, its store, which may have moved, and its settings, whose class is `kind`."""
     out = typed["out"]

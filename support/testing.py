@@ -1,10 +1,17 @@
 """The tests' made-up weather, helpers and fixtures. pytest loads this as a plugin."""
 
 import csv
+import hashlib
+import http.server
+import json
 import os
+import re
 import resource
 import subprocess
 import sys
+import threading
+import urllib.parse
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +26,17 @@ from data import Store
 from support.grids import Grid
 from support.periods import hours
 
+torch.set_num_threads(1)  # as in the spawned runs, which some tests must equal bit for bit
 HERE = Path(__file__).parent.parent
 GRID = Grid.regular(32, 17)
 TINY = "--dim 16 --heads 2 --depths 1 1 1 --batch-size 2 --accum 1 --lr 3e-3 --val-every 1000"
 CPU = "--device cpu"
 Z, T2M, MSL = "geopotential", "2m_temperature", "mean_sea_level_pressure"
+COMMIT = "c0ffee" * 6 + "c0ff"
+OPEN_DATA_NAMES = {
+    Z: "gh", "temperature": "t", "specific_humidity": "q", "u_component_of_wind": "u", "v_component_of_wind": "v",
+    "vertical_velocity": "w", T2M: "2t", "10m_u_component_of_wind": "10u", "10m_v_component_of_wind": "10v", MSL: "msl",
+}  # fmt: skip
 
 
 def run(script, *words):
@@ -141,7 +154,6 @@ def store_bytes(path):
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.set_num_threads(1)  # as in the spawned runs, which some tests must equal bit for bit
     torch.manual_seed(0)
 
 
@@ -197,3 +209,88 @@ def disk_limit():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or before[0], before[1]))
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """A function that serves a folder on loopback, with byte ranges.
+
+    The server's `faults` maps a path's key to what its next requests get: a status, or "cut".
+    """
+    servers = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = urllib.parse.unquote(self.path.partition("?")[0])[1:]
+            key, file, faults = self.server.key(path), self.server.folder / path, self.server.faults
+            self.server.requests[key] += self.command == "GET"
+            fault = faults[key].pop(0) if faults.get(key) and self.command == "GET" else None
+            if isinstance(fault, int) or not file.is_file():
+                return self.send_error(fault or 404)
+            body = file.read_bytes()
+            headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT, "Accept-Ranges": "bytes"}
+            if match := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):  # only the first, as S3 has it
+                first, last = int(match[1]), min(int(match[2] or len(body)), len(body) - 1)
+                headers["Content-Range"], body = f"bytes {first}-{last}/{len(body)}", body[first : last + 1]
+            self.send_response(206 if match else 200)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.server.sent += len(body)
+                self.wfile.write(body[: len(body) // 2] if fault else body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    def start(folder, key=lambda path: path):
+        http.server.ThreadingHTTPServer.request_queue_size = 128
+        servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        vars(server).update(folder=Path(folder).resolve(), key=key, faults={}, requests=Counter(), sent=0)
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return server
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("formats.fields.PAUSES", (0, 0, 0))
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def publish(folder, dataset, leave_out=()):
+    """Write each time as a run of ECMWF's open data: GRIB 2 from 180 E with CCSDS packing, and its index."""
+    import eccodes
+
+    rows, columns = dataset.sizes["latitude"], dataset.sizes["longitude"]
+    grid = dict(Ni=columns, Nj=rows, latitudeOfFirstGridPointInDegrees=90, latitudeOfLastGridPointInDegrees=-90)
+    grid |= dict(longitudeOfFirstGridPointInDegrees=180, longitudeOfLastGridPointInDegrees=180 - 360 / columns)
+    grid |= dict(iDirectionIncrementInDegrees=360 / columns, jDirectionIncrementInDegrees=180 / (rows - 1))
+    for when in dataset.time.values.astype("datetime64[h]").tolist():
+        stream = "scda" if when.hour % 12 and f"{when:%F}" < "2026-05-12" else "oper"
+        file = Path(folder, f"{when:%Y%m%d/%H}z/ifs/0p25/{stream}/{when:%Y%m%d%H}0000-0h-{stream}-fc.grib2")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as grib, file.with_suffix(".index").open("w") as index:
+            for name, short in OPEN_DATA_NAMES.items():
+                if name not in dataset or short in leave_out:
+                    continue
+                for level in dataset.level.values.tolist() if "level" in dataset[name].dims else [None]:
+                    field = dataset[name].sel(time=when, **dict(level=level) if level else {})
+                    values = field.transpose("latitude", ...).values[::-1] / (9.80665 if short == "gh" else 1)
+                    message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib2")
+                    keys = dict(shortName=short, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour)
+                    keys |= (
+                        grid | dict(packingType="grid_ccsds", bitsPerValue=16) | (dict(level=level) if level else {})
+                    )
+                    for key, value in keys.items():
+                        eccodes.codes_set(message, key, value)
+                    eccodes.codes_set_values(message, np.roll(values, columns // 2, 1).astype(float).ravel())
+                    entry = dict(
+                        type="fc", step="0", param=short, levtype="pl" if level else "sfc", _offset=grib.tell()
+                    )
+                    entry |= dict(_length=grib.write(eccodes.codes_get_message(message)))
+                    print(json.dumps(entry | (dict(levelist=str(level)) if level else {})), file=index)
+                    eccodes.codes_release(message)

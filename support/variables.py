@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from support.errors import UserError, listed
+
 SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
 BASELINES = "persistence", "climatology"  # scored beside every model
 GRAVITY = 9.80665
@@ -74,6 +76,21 @@ def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
         Channel(name, level, VARIABLES[name].units)
         for name in OTTER_VARIABLES
         for level in (levels if VARIABLES[name].kind == "upper" else [None])
+    ]
+
+
+def named_channels(names: Sequence[str] | None, levels: Sequence[float] | None) -> list[Channel]:
+    """The channels of some known variables; by default, Otter's. No static field is among them."""
+    moving = [name for name, known in VARIABLES.items() if known.kind != "static"]
+    if unknown := [asked for asked in names or () if not any(is_named(name, asked) for name in moving)]:
+        raise UserError(
+            f"--vars here takes {', '.join(VARIABLES[name].short for name in moving)}, not {listed(unknown)}"
+        )
+    return [
+        Channel(name, level, VARIABLES[name].units)
+        for name in moving
+        if any(is_named(name, asked) for asked in names or OTTER_VARIABLES)
+        for level in ((levels or OTTER_LEVELS) if VARIABLES[name].kind == "upper" else [None])
     ]
 
 

@@ -1,0 +1,328 @@
+"""Turn the Otter authors' published weights into an ordinary finished run.
+
+    python pretrained.py                  jonasscholz/otter from Hugging Face, as runs/otter
+    python pretrained.py otter-xl-crps    another of their four models, any OWNER/NAME[@REVISION], or a folder
+
+Their network is ours but for some conventions. The order of frames and channels is absorbed into the
+weights, and `Design.published` has the rest. Sizes come from the files. The config is read as plain data,
+so nothing that it names is run. Before it saves, the import has to repeat the authors' own forecast.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+import train
+from data import DEFAULT_STORE, Store
+from forecast import initial_frames
+from formats import downloads
+from formats.fields import attempt, usable
+from formats.files import open_zarr
+from formats.frames import Reader
+from model import Design, Forecaster, save
+from support import runs
+from support.cli import Parser, command
+from support.errors import UserError, first_line, listed, needs_extra
+from support.files import locked
+from support.grids import Grid
+from support.periods import STEP, Period, Periods, dates, hours
+from support.record import Record
+from support.variables import VARIABLES, Channel, otter_channels
+
+NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
+IN_THOUSANDS = "geopotential", "geopotential_at_surface", "mean_sea_level_pressure"  # in their statistics
+TOLERANCE, MEMBER_TOLERANCE = 0.05, 0.7  # of the 24 h change
+CHANNELS = [channel for channel in otter_channels() if VARIABLES[channel.name].kind != "static"]
+STATICS = [channel for channel in otter_channels() if channel not in CHANNELS]
+THEIR_STAGES = "down_swin_stages.0", "down_swin_stages.1", "bottom_swin_stage", "up_swin_stages.0", "up_swin_stages.1"
+THEIR_NAMES = {
+    "embed": "tokeniser.conv", "position": "embedding.linear", "head": "final_conv", "fuse": "fusion_conv_layers",
+    "down": "patch_downsampling_layers", "up": "patch_upsampling_layers",
+    "layers.0": "first_block", "layers.1": "second_block", "norm1": "ln1", "norm2": "ln2",
+    "attention.qkv": "efficient_mha_layer.U{}", "attention.out": "efficient_mha_layer.proj",
+    "ffn.up": "ffn.w1_w2_proj", "ffn.out": "ffn.w3_proj",
+}  # fmt: skip
+
+
+# ---- Their files
+
+
+class Repository:
+    def __init__(self, folder: Path) -> None:
+        with needs_extra("hub"):
+            import safetensors
+            import yaml
+
+        self.folder, self.open = folder, lambda: safetensors.safe_open(folder / "model.safetensors", "pt")
+        try:
+            self.config = yaml.safe_load((folder / "config.yaml").read_bytes())
+            with self.open() as file:
+                self.shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        except (OSError, yaml.YAMLError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"{folder} needs a plain config.yaml and a whole model.safetensors: {first_line(error)}"
+            ) from None
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """A literal value of the config. One that refers to another, or to code, counts as absent."""
+        value = self.config
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return default if value is None or "${" in str(value) else value
+
+    def shape(self, name: str) -> list[int]:
+        if f"backbone_network.{name}" not in self.shapes:
+            raise UserError(f"{self.folder / 'model.safetensors'} lacks the tensor {name}")
+        return self.shapes[f"backbone_network.{name}"]
+
+    def take(self, name: str) -> Tensor:
+        """A tensor, which is then struck off. The file is opened for each, or all of it would stay in memory."""
+        self.shape(name)
+        del self.shapes[f"backbone_network.{name}"]
+        with self.open() as file:
+            return file.get_tensor(f"backbone_network.{name}").to(torch.float32, copy=True)
+
+
+def read_design(repository: Repository) -> Design:
+    def network(key: str, default: Any = None) -> Any:
+        return repository.setting(f"model.backbone_network.{key}", default)
+
+    unbuilt = {
+        "use_simple_skip": network("use_simple_skip"),
+        "unequal token_dimensions": len(np.unique(network("token_dimensions", 0))) > 1,
+        "noise_dim": network("noise_dim") or repository.setting("model.noise_dim"),
+        "experts": any("expert" in name for name in repository.shapes),
+    }
+    if used := [name for name, is_used in unbuilt.items() if is_used]:
+        raise UserError(f"{repository.folder} uses {listed(used)}, which nanoOtter does not build")
+    dim, _, _, patch = repository.shape("tokeniser.conv.weight")
+    blocks = {name.partition(".first_block")[0] for name in repository.shapes if ".first_block." in name}
+    ensemble = bool(repository.setting("constants.validation.mc_dropout"))
+    rates = [
+        repository.setting(f"constants.training.{key}_rate", network(f"{key}_rate")) for key in ("dropout", "drop_path")
+    ]
+    if ensemble and (None in rates or not any(rates)):
+        raise UserError(f"{repository.folder} is an ensemble, but its config gives no dropout_rate and drop_path_rate")
+    return Design(
+        dim=dim,
+        depths=tuple(sum(f".{stage}." in block for block in blocks) for stage in THEIR_STAGES),
+        heads=network("num_heads") or dim // (2 * repository.shape("freq_cis")[1]),
+        window=network("window_size") or round(repository.shape("freq_cis")[0] ** 0.5),
+        patch=patch,
+        position="harmonics" if repository.shape("embedding.linear.weight")[1] == 441 else "fourier",
+        rope=network("use_rope", True),
+        mask_poles=network("use_attention_mask", False),
+        dropout=Design.dropout if rates[0] is None else rates[0],
+        drop_path=Design.drop_path if rates[1] is None else rates[1],
+        published=True,
+        dropout_ensemble=ensemble,
+    )
+
+
+def their_name(name: str, depths: Sequence[int]) -> str:
+    """Of one of our backbone's weights."""
+    first, *rest = name.split(".")
+    if first != "blocks":
+        return ".".join([THEIR_NAMES[first], *rest])
+    blocks = [f"{stage}.{i}" for stage, depth in zip(THEIR_STAGES, depths, strict=True) for i in range(depth)]
+    layer, part = ".".join(rest[1:3]), ".".join(rest[3:-1])
+    return ".".join([blocks[int(rest[0])], THEIR_NAMES[layer], THEIR_NAMES[part], rest[-1]])
+
+
+def their_places(channels: Sequence[Channel]) -> list[int]:
+    """Where they have each channel: sorted as text, so level 1000 follows 100."""
+    names = [
+        channel.name if channel.level is None else f"{channel.name}/level_{channel.level:g}" for channel in channels
+    ]
+    return [sorted(names).index(name) for name in names]
+
+
+def read_weights(repository: Repository, model: Forecaster) -> dict[str, Tensor]:
+    weights = {}
+    for name in model.backbone.state_dict():
+        theirs = their_name(name, model.design.depths)
+        weights[name] = (
+            torch.cat([repository.take(theirs.format(x)) for x in "qkv"]) if "qkv" in name else repository.take(theirs)
+        )
+    if extra := [name for name in repository.shapes if not name.endswith("freq_cis")]:  # that is RoPE's table, as ours
+        raise UserError(f"{repository.folder} has tensors that nanoOtter has no place for: {listed(extra)}")
+
+    places, outputs = their_places(CHANNELS + STATICS), their_places(CHANNELS)
+    inputs = [
+        frame * len(places) + place for frame in reversed(range(model.history)) for place in places
+    ]  # newest first
+    width = weights["embed.weight"].size(1)
+    if width - len(inputs) - model.clock.size not in (0, len(CHANNELS)) or len(weights["head.bias"]) != len(CHANNELS):
+        raise UserError(f"{repository.folder} has {width} inputs and {len(weights['head.bias'])} outputs, not Otter's")
+    inputs += range(width - model.clock.size, width)  # any inputs between the frames and the time are always zero
+    weights["embed.weight"] = weights["embed.weight"][:, inputs]
+    weights["head.weight"], weights["head.bias"] = weights["head.weight"][:, outputs], weights["head.bias"][outputs]
+    for name, ours in model.backbone.state_dict().items():
+        if weights[name].shape != ours.shape:
+            raise UserError(
+                f"{their_name(name, model.design.depths)} is {list(weights[name].shape)}, not {list(ours.shape)}"
+            )
+    return weights
+
+
+def read_statistic(file: xr.Dataset) -> Tensor:
+    values = [
+        (file[c.name].sel(level=c.level) if c.level else file[c.name]).item() * (1000 if c.name in IN_THOUSANDS else 1)
+        for c in CHANNELS + STATICS
+    ]
+    return torch.tensor(values).view(-1, 1, 1)
+
+
+def read_static(era5: Sequence[str], grid: Grid) -> Tensor:
+    if Path(era5[0], "index.bin").exists():
+        store = Store(era5[0])
+        maps = dict(zip(store.statics, store.static, strict=True)) if store.grid.matches(grid) else {}
+    else:
+        with downloads.open_source(era5, grid) as found:
+            fields = [field for field in usable(found, [c.name for c in STATICS]) if field.channels()[0] in STATICS]
+            maps = Reader(fields, STATICS, grid).static() if fields else {}
+    if missing := [channel for channel in STATICS if channel not in maps]:
+        raise UserError(f"{listed(era5)} lacks {listed(missing, 5)} on the {grid} grid; give another --era5")
+    return torch.from_numpy(np.stack([maps[channel] for channel in STATICS]))
+
+
+def new_record(repository: Repository, design: Design, store: str, source: dict[str, str]) -> Record:
+    """That of a finished run of the paper's recipe."""
+    start, end = (
+        str(repository.setting(f"constants.data.train_{x}_date", "2019-12-31"))[:10] for x in ("start", "end")
+    )
+    years = Period.parse(f"{min(start, '1979-01-01')}:{end}")  # a fine-tuned model's config gives only its last stage
+    val, test = (None if years.overlaps(year) else year for year in map(Period.parse, ("2021", "2020")))
+    flags = {name: value for name, value in vars(design).items() if hasattr(train.Settings, name)}
+    settings = runs.kept(train.Settings(**flags, recipe="paper", ensemble=2 if design.dropout_ensemble else 1))
+    return Record(store, "", False, Periods(years, val, test), [years], settings, settings, steps=0, source=source)
+
+
+# ---- The proof
+
+
+@torch.no_grad()
+def forecast_from(model: Forecaster, era5: Sequence[str], start: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The frame at `start`, and the forecast. Also sets the size of a 6-hour change, which is not published."""
+    frames, _ = initial_frames(model, era5, str(dates(start)))
+    past = torch.from_numpy(frames)
+    model.change[:, 0, 0] = past.diff(dim=0).square().mean((0, 2, 3)).sqrt()
+    *_, last = model.ensemble(past[None], np.array([start]), steps, members=1, seed=0)
+    return frames[-1], last[0, 0].numpy()
+
+
+def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
+    """Of (C, H, W) values, in standard deviations."""
+    return float(np.sqrt(np.mean((difference / model.scale.numpy()[columns]) ** 2 * model.grid.area())))
+
+
+def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> None:
+    def read() -> xr.Dataset:
+        reference = xr.decode_cf(open_zarr(str(file)), decode_timedelta=True)
+        reference = reference.isel(time=0, realization=0, missing_dims="ignore").sel(
+            prediction_timedelta=np.timedelta64(24, "h")
+        )
+        return reference.sortby(["latitude", "longitude"]).transpose(..., "latitude", "longitude").load()
+
+    reference, maps = attempt(str(file), read), {}
+    for i, (name, level, _) in enumerate(model.channels):
+        if name in reference and (level is None or level in reference[name].level):
+            values = (reference[name].sel(level=level) if level else reference[name]).values
+            if values.shape == model.grid.shape and np.isfinite(values).all():
+                maps[i] = values
+    if not maps:
+        raise UserError(f"{file} has none of the model's fields at 24 h on its grid")
+    start = int(hours(reference.time.values))
+    columns, theirs = list(maps), np.stack(list(maps.values()))
+    initial, ours = (frame[columns] for frame in forecast_from(model, era5, start, 24 // STEP))
+    difference, change = rms(model, ours - theirs, columns), rms(model, theirs - initial, columns)
+    limit = MEMBER_TOLERANCE if model.design.dropout_ensemble else TOLERANCE
+    result = (
+        f"differs from the reference by {difference:.2g} standard deviations, {difference / change:.1%} of the change"
+    )
+    if not difference <= limit * change:
+        raise UserError(
+            f"the 24 h forecast {result}, where {limit:.0%} is allowed; nothing was saved. Is --era5 their ERA5?"
+        )
+    print(f"the 24 h forecast from {dates(start)} {result}")
+
+
+def beat_persistence(model: Forecaster, era5: Sequence[str]) -> None:
+    start = int(hours("2020-07-01"))
+    truth = initial_frames(model, era5, str(dates(start + STEP)))[0][-1]
+    initial, ours = forecast_from(model, era5, start, 1)
+    ratio = rms(model, ours - truth) / rms(model, initial - truth)
+    if not ratio < 1:
+        raise UserError(f"the 6 h forecast has {ratio:.2f} times the error of persistence; nothing was saved")
+    print(f"there is no reference; the 6 h forecast from {dates(start)} has {ratio:.2f} times the error of persistence")
+
+
+# ---- The command
+
+
+def locate(name: str) -> tuple[Path, dict[str, str]]:
+    """The folder of a model's files, downloaded if need be, and where they are from."""
+    if name not in NAMES and Path(name).is_dir():
+        folder, source = Path(name), dict(repository=str(Path(name).resolve()), revision="", licence="unknown")
+    elif match := re.fullmatch(
+        r"([\w.-]+/[\w.-]+)(?:@(.+))?", f"jonasscholz/{name}" if name.split("@")[0] in NAMES else name
+    ):
+        folder = downloads.from_hub(match[1], match[2], ["*.safetensors", "config.yaml", "README.md", "*.zarr/*"])
+        licence = "mit" if match[1].removeprefix("jonasscholz/") in NAMES else "unknown"
+        source = dict(repository=match[1], revision=folder.name, licence=licence)
+    else:
+        raise UserError(f"{name} is not a folder, an OWNER/NAME on Hugging Face, or one of {', '.join(NAMES)}")
+    card = folder / "README.md"
+    if card.exists() and (stated := re.search(r"^license: *(\S+)", card.read_text("utf-8", "replace"), re.MULTILINE)):
+        source["licence"] = stated[1]
+    return folder, source
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("name", nargs="?", default="otter", help=f"{', '.join(NAMES)}, OWNER/NAME[@REVISION] or a folder (otter)")
+    add("--era5", nargs="+", default=["weatherbench2"], help="files, a store or a Zarr URL (WeatherBench 2's)")
+    add("--stats", metavar="FOLDER_OR_URL", help="holds the authors' mean and std files (their GitHub repository)")
+    add("--out", type=Path, metavar="RUN", help="the run's folder (runs/NAME)")
+    args = parser.parse_args(argv)
+
+    out = args.out or runs.RUNS / Path(args.name.split("@")[0]).resolve().name
+    with locked(out):
+        if any(out.iterdir()):
+            raise UserError(f"{out} already holds a run; use it, or choose another --out")
+        folder, source = locate(args.name)
+        repository = Repository(folder)
+        design = read_design(repository)
+        grid = Grid.regular(
+            repository.setting("model.data_grid_num_lon", 240), repository.setting("model.data_grid_num_lat", 121)
+        )
+        with torch.device("meta"):
+            model = Forecaster(design, grid, CHANNELS, STATICS).eval()
+        stats = repository.setting("model.stats_name", "era5_240x121")
+        state = {
+            name: read_statistic(downloads.statistics(f"{stats}_{name}.nc", args.stats)) for name in ("mean", "std")
+        }
+        state |= dict(static=read_static(args.era5, grid), change=torch.ones(len(CHANNELS), 1, 1))
+        state |= {f"backbone.{name}": weight for name, weight in read_weights(repository, model).items()}
+        model.load_state_dict(state, assign=True)
+        store = str(Path(args.era5[0]).resolve()) if Path(args.era5[0], "index.bin").exists() else DEFAULT_STORE
+        model.record = new_record(repository, design, store, source)
+        print(f"{source['repository']}: {model.size():,} parameters on {grid}; checking them, in float32", flush=True)
+
+        if (reference := folder / "reference_forecast.zarr").exists():
+            repeat_reference(model, reference, args.era5)
+        else:
+            beat_persistence(model, args.era5)
+        save(model, out / "model.pt")
+    print(f"saved {out / 'model.pt'}")
+
+
+if __name__ == "__main__":
+    command(main)
