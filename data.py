@@ -32,8 +32,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from formats.downloads import OpenData, open_source
-from formats.fields import Field, usable
-from formats.frames import Reader, common_times, disagree, leave_out, loose_fields, select, whole_frames
+from formats.fields import Field, keep_names, usable
+from formats.frames import (
+    Holes,
+    Reader,
+    common_times,
+    disagree,
+    holes_by_channel,
+    leave_out,
+    loose_fields,
+    select,
+    whole_frames,
+)
 from support.cli import REAL, Parser, command
 from support.errors import UserError, listed, size_text
 from support.files import atomic, locked
@@ -43,7 +53,7 @@ from support.periods import STEP, Period, dates, list_times, spread
 from support.variables import VARIABLES as VARIABLES  # users' programs look for it here
 from support.variables import Channel, marked, named_channels
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2  # that of a store with holes. Any other is written as format 1, which earlier releases read
 DEFAULT_STORE = "datasets/era5"
 LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
@@ -59,8 +69,9 @@ def index_dtype(channels: int) -> np.dtype:
     return np.dtype([("time", "<i8"), *packing, *moments])
 
 
-def unpack(packed: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-    return packed.float().mul_(scale).add_(offset)
+def unpack(packed: Tensor, scale: Tensor, offset: Tensor, holes: Tensor | None = None) -> Tensor:
+    values = packed.float().mul_(scale).add_(offset)
+    return values if holes is None else values.masked_fill_(holes, torch.nan)
 
 
 def prefetch(function: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
@@ -85,7 +96,7 @@ class Store:
             raise UserError(f"there is no store at {path}; make one with data.py, or name another with --data")
         try:
             meta = json.loads((path / "meta.json").read_text())
-            if meta["format"] != STORE_FORMAT:
+            if meta["format"] not in (1, STORE_FORMAT):
                 raise UserError(f"{path} has store format {meta['format']}; update nanoOtter to read it")
             self.channels = [Channel(*channel) for channel in meta["channels"]]
             self.statics = [Channel(*channel) for channel in meta["statics"]]
@@ -99,6 +110,7 @@ class Store:
             shape = count, len(self.channels), *self.grid.shape
             self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
+            self.holes = np.load(path / "holes.npy") if meta["format"] > 1 else None  # (C, H, W): always NaN
             self.times = np.array(self.index["time"])
             if (self.times % STEP).any() or (np.diff(self.times) <= 0).any():
                 raise ValueError("its times are out of order")
@@ -139,7 +151,8 @@ class Store:
         """Mean and standard deviation over a period: of the channels, then of some (S, H, W) static fields."""
         index = self.index[self.rows(period)]
         mean = np.append(index["mean"].mean(0), static.mean((1, 2), dtype=np.float64))
-        variance = index["variance"].mean(0) + index["mean"].var(0)
+        share = 1 if self.holes is None else 1 - self.holes.mean((1, 2))  # holes are stored as their map's mean
+        variance = index["variance"].mean(0) / share + index["mean"].var(0)
         std = np.sqrt(np.append(variance, static.var((1, 2), dtype=np.float64)))
         return mean, np.where(std > 1e-7 * np.abs(mean), std, 1)  # a constant has nothing to scale
 
@@ -147,7 +160,7 @@ class Store:
         """Each channel's root-mean-square change in 6 hours, from up to 256 pairs of frames across a period."""
         rows = spread(self.samples(period, 1, 1), 256)
         changes = (self.read(row + np.arange(2)).diff(dim=0) for row in rows)
-        square = np.mean([change.square().mean((0, 2, 3)).numpy() for change in changes], 0)
+        square = np.mean([change.square().nanmean((0, 2, 3)).numpy() for change in changes], 0)
         return np.sqrt(np.where(square > 0, square, 1))
 
     def fingerprint(self, rows: np.ndarray) -> str:
@@ -167,7 +180,7 @@ class Store:
             raise UserError(f"the store {self.path} is damaged at {dates(self.times[row])}; copy or convert it again")
 
     def fetch(self, rows: np.ndarray, pin: bool = False, each: Callable[..., Iterable] = map) -> list[Tensor]:
-        """Packed values, scales and offsets for an array of rows of any shape. `each` may be a pool's map."""
+        """What `unpack` needs, for an array of rows of any shape. `each` may be a pool's map."""
         packed = torch.empty((*rows.shape, *self.frames.shape[1:]), dtype=torch.int16, pin_memory=pin)
 
         def read_frame(row: int, frame: np.ndarray) -> None:
@@ -182,6 +195,7 @@ class Store:
             list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
+        parts += [] if self.holes is None else [torch.from_numpy(self.holes)]
         return [packed, *(part.pin_memory() if pin else part for part in parts)]
 
     def read(self, rows: np.ndarray) -> Tensor:
@@ -231,6 +245,8 @@ class Store:
 
 def pack(time: int, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A (channel, latitude, longitude) frame as its index record and its int16 values."""
+    if np.isnan(frame.sum()):
+        frame = np.where(np.isnan(frame), np.nanmean(frame, (1, 2), keepdims=True), frame)
     low, high = frame.min((1, 2)), frame.max((1, 2))
     offset = low / 2 + high / 2
     scale = np.maximum(high - offset, offset - low) / np.float32(32767)
@@ -244,11 +260,19 @@ def pack(time: int, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def create_store(
-    path: Path, grid: Grid, channels: Sequence[Channel], static: dict[Channel, np.ndarray], synthetic: bool = False
+    path: Path,
+    grid: Grid,
+    channels: Sequence[Channel],
+    static: dict[Channel, np.ndarray],
+    synthetic: bool = False,
+    holes: Holes | None = None,
 ) -> None:
     """Begin a store with no frames, in a folder that the caller has locked."""
-    meta = dict(format=STORE_FORMAT, frames=0, synthetic=synthetic, channels=channels, statics=list(static))
-    write_meta(path, meta | dict(latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
+    meta = dict(format=STORE_FORMAT if holes else 1, frames=0, synthetic=synthetic, channels=channels)
+    write_meta(path, meta | dict(statics=list(static), latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
+    if holes:
+        with atomic(path / "holes.npy") as partial, partial.open("wb") as file:
+            np.save(file, np.array([holes.get(channel, np.zeros(grid.shape, bool)) for channel in channels]))
     with atomic(path / "static.npy") as partial, partial.open("wb") as file:
         np.save(file, np.array(list(static.values()), np.float32).reshape(-1, *grid.shape))
     for name in ("frames.bin", "index.bin"):
@@ -368,7 +392,9 @@ def write_store(
     grid: Grid | None,
 ) -> None:
     """Make, continue or extend the store in a locked folder."""
-    (store, finished), (channels, statics) = begun(out), select(fields, names, levels)
+    store, finished = begun(out)
+    keep_names(fields, store.channels + store.statics if store else [])
+    channels, statics = select(fields, names, levels)
     if store:
         chosen = channels if names or levels else [channel for field in fields for channel in field.channels()]
         if missing := [channel for channel in store.channels if channel not in chosen]:
@@ -383,7 +409,7 @@ def write_store(
         check_continues(store, grid, static)
         if (out / LOOSE_HOURS).exists():
             fields = fields + loose_fields(np.load(out / LOOSE_HOURS), channels, grid, str(out))
-    reader = Reader(fields, channels, grid)
+    reader = Reader(fields, channels, grid, holes_by_channel(channels, store.holes) if store else None)
     times = common_times(reader, period)
     if period:
         print(f"the files cover {Period.spanning(times)} of the period")
@@ -401,9 +427,9 @@ def write_store(
         download = 4 * len(times) * len(channels) * math.prod(fields[0].grid.shape)
         print(f"the download is about {size_text(download)} before compression", flush=True)
     if not store:
-        reader = reader.without_holes(times, bool(names))
+        reader = reader.settle_holes(times, bool(names))
         times = common_times(reader, period) if reader.channels != channels else times
-        create_store(out, grid, reader.channels, static)
+        create_store(out, grid, reader.channels, static, holes=reader.holes)
 
     blocks = prefetch(lambda block: (block, *reader.read(block)), reader.blocks(times), ahead=1)
     try:
@@ -412,8 +438,8 @@ def write_store(
         if finished and not reader.remote:  # a refused extension leaves nothing behind
             append(out, [], finished)
         elif not (out / "index.bin").stat().st_size:  # nor does a new store with no frame yet
-            for name in "frames.bin", "index.bin", "static.npy", "meta.json":
-                (out / name).unlink()
+            for name in "frames.bin", "index.bin", "static.npy", "holes.npy", "meta.json":
+                (out / name).unlink(missing_ok=True)
         raise
     if not count:
         raise UserError("every frame has NaN in some variable; choose the others with --vars")

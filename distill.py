@@ -97,6 +97,7 @@ def stages(model: Forecaster) -> np.ndarray:
 def copy_teacher(student: Forecaster, teacher: Forecaster, anchors: Sequence[int]) -> None:
     """Give the student all of the teacher's weights outside the blocks, and the anchors as its blocks."""
     weights = {name: weight for name, weight in teacher.state_dict().items() if ".blocks." not in name}
+    weights |= {name: own for name, own in student.state_dict().items() if name == "holes"}
     for i, anchor in enumerate(anchors):
         weights |= teacher.blocks[anchor - 1].state_dict(prefix=f"backbone.blocks.{i}.")
     student.load_state_dict(weights)
@@ -234,12 +235,12 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
         "ms per forecast step": [f"{1000 * model.step_seconds():.1f}" for model in models],
     }
     if (samples := train.validation_rows(student, store, 1)) is not None:
-        area = torch.tensor(store.grid.area(), device=device)
-        squares = [
-            torch.cat([((one_step(model, frames, times) - frames[:, -1]) ** 2 * area).mean((2, 3)) for model in models])
-            for frames, times in store.batches(samples[:, None], device)
-        ]
-        rmse = torch.stack(squares).mean(0).sqrt()
+        area = Loss(student, "mse", []).area
+        total = torch.zeros(2, len(student.channels), device=device)
+        for frames, times in store.batches(samples[:, None], device):
+            errors = torch.cat([one_step(model, frames, times) - frames[:, -1] for model in models])
+            total += (errors.square().where(area > 0, 0) * area).mean((2, 3))  # holes have no area
+        rmse = (total / len(samples)).sqrt()
         for i in shown(channels := student.channels):
             rows[f"6 h validation RMSE, {labels(channels)[i]} ({channels[i].units})"] = [f"{x:.5g}" for x in rmse[:, i]]
     width = max(map(len, rows))

@@ -1,8 +1,9 @@
-"""Forecast from an analysis, and write it as CF netCDF in WeatherBench's layout.
+"""Forecast from an analysis, and write it as netCDF, as GRIB, or as a table for some places.
 
     python forecast.py RUN ecmwf                                 from ECMWF's latest open analysis
     python forecast.py RUN weatherbench2 --start 2020-07-01T00   from ERA5
     python forecast.py RUN FILE_OR_FOLDER...                     from your own files, or a store
+    python forecast.py RUN ecmwf --at Lima=-12.05,-77.04         a CSV for one city
 
 The files may be in any layout that data.py reads, and need only the model's variables over its
 18 hours of history (6 for FuXi). Static fields come from the checkpoint. From Python, `forecast`
@@ -15,6 +16,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,15 +25,18 @@ from tqdm import tqdm
 
 from data import Store
 from formats.downloads import ATTRIBUTION, OpenData, open_source
-from formats.fields import Field, Unusable, canonical, usable
-from formats.forecasts import LEAD, as_dataset, is_forecast, write_netcdf
-from formats.frames import Reader, check_orientation, common_times
+from formats.fields import Field, Unusable, canonical, keep_names, usable
+from formats.forecasts import LEAD, SUFFIXES, as_dataset, is_forecast, parse_places, write
+from formats.forecasts import at as at
+from formats.frames import Reader, check_orientation, common_times, holes_by_channel
+from formats.grib import PARAMETERS
 from model import Forecaster, ensemble_size, load
 from support.cli import Parser, command, inference_flags, lead_hours
-from support.errors import UserError, size_text
+from support.errors import UserError, listed, needs_extra, size_text
 from support.files import atomic
 from support.hardware import check_fits, pick_device
 from support.periods import STEP, dates, list_times, parse_start
+from support.runs import run_name
 from support.variables import SYNTHETIC, marked
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
@@ -54,11 +59,13 @@ def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarr
 
 
 def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> tuple[np.ndarray, int]:
-    fields = [field for field in usable(contents, [c.name for c in model.channels]) if field.times is not None]
+    fields = [field for field in usable(contents, [c.name for c in model.inputs]) if field.times is not None]
+    keep_names(fields, model.inputs)
     held = {channel for field in fields for channel in field.channels()}
-    if missing := [channel for channel in model.channels if channel not in held]:
+    if missing := [channel for channel in model.inputs if channel not in held]:
         raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
-    reader = Reader(fields, model.channels, model.grid)
+    holes = holes_by_channel(model.channels, None if model.holes is None else model.holes.cpu().numpy())
+    reader = Reader(fields, model.inputs, model.grid, dict.fromkeys(holes))
     for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
         print(f"regridding from {grid.describe()} to {model.grid.describe()}")
     held_times = common_times(reader, None)
@@ -73,7 +80,7 @@ def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: S
     frames, found = reader.read(times)
     if not found.all():
         row, column = np.argwhere(~found)[0]
-        raise UserError(f"{model.channels[column]} has NaN at {dates(times[row])}; mend it, or give another --start")
+        raise UserError(f"{model.inputs[column]} has NaN at {dates(times[row])}; mend it, or give another --start")
     return frames, int(times[-1])
 
 
@@ -81,20 +88,21 @@ def from_store(model: Forecaster, store: Store, start: Start) -> tuple[np.ndarra
     if not store.grid.matches(model.grid):
         raise UserError(f"the model is for the grid {model.grid.describe()}, not {store.grid.describe()}")
     times = history_times(model, store.times, start)
-    return store.read(np.searchsorted(store.times, times))[:, store.columns(model.channels)].numpy(), int(times[-1])
+    return store.read(np.searchsorted(store.times, times))[:, store.columns(model.inputs)].numpy(), int(times[-1])
 
 
 def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
     """Refuse inputs far from the training data, as wrong units or an empty field make them."""
-    mean, std = (x[: len(model.channels)].cpu().numpy() for x in (model.mean, model.std))
-    distance = np.sqrt(np.mean(((frames - mean) / std).astype(np.float64) ** 2, (2, 3))).max(0)
-    variation = (frames.std((2, 3), dtype=np.float64) / std[:, 0, 0]).min(0)
-    constant = std[:, 0, 0] == 1  # in training
-    for i in np.flatnonzero((distance > 6) | ((variation < 0.02) & ~constant)):
-        raise UserError(
-            f"{model.channels[i]} has mean {frames[:, i].mean():.4g} and standard deviation {frames[:, i].std():.4g}, "
-            f"but {mean[i].item():.4g} and {std[i].item():.4g} {model.channels[i].units} in training; check that field"
-        )
+    for channel, maps in zip(model.inputs, frames.swapaxes(0, 1), strict=True):
+        maps = maps.astype(np.float64)
+        mean, std = (x[model.channels.index(channel)].item() for x in (model.mean, model.std))
+        distance = np.sqrt(np.nanmean((maps - mean) ** 2, (1, 2))).max() / std
+        variation = np.nanstd(maps, (1, 2)).min() / std
+        if distance > 6 or (variation < 0.02 and std != 1):  # a channel that was constant in training has std 1
+            raise UserError(
+                f"{channel} has mean {np.nanmean(maps):.4g} and standard deviation {variation * std:.4g}, "
+                f"but {mean:.4g} and {std:.4g} {channel.units} in training; check that field"
+            )
 
 
 def initial_frames(
@@ -106,7 +114,7 @@ def initial_frames(
     else:
         paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
         if paths == ["ecmwf"]:
-            files, time = OpenData(model.channels, mirror).history(
+            files, time = OpenData(model.inputs, mirror).history(
                 model.history, None if start is None else parse_start(start)
             )
             paths, start = list(files), str(dates(time))
@@ -119,8 +127,10 @@ def initial_frames(
                 frames, time = from_files(model, found, start)
     check_familiar(model, frames)
     for i in range(1, len(frames)):
-        check_orientation(frames[i - 1], frames[i], model.channels, time - STEP * (len(frames) - 1 - i))
-    return frames, time
+        check_orientation(frames[i - 1], frames[i], model.inputs, time - STEP * (len(frames) - 1 - i))
+    whole = np.zeros((len(frames), len(model.channels), *model.grid.shape), np.float32)  # the rest is never seen
+    whole[:, [model.channels.index(channel) for channel in model.inputs]] = frames
+    return whole, time
 
 
 # ---- The forecast
@@ -132,25 +142,31 @@ def forecast_bytes(model: Forecaster, hours: int, members: int | None) -> int:
     return 4 * hours // STEP * ensemble_size([model], members) * len(model.channels) * math.prod(model.grid.shape)
 
 
+def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]:
+    record = model.record
+    attrs = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic), model=name)
+    attrs |= dict(source=f"nanoOtter, {model.design.arch}", trained_on=" ".join(map(str, record.trained_on)))
+    if record.source:
+        attrs["weights"] = "derived from {repository} {revision}, licence {licence}".format(**record.source)
+    if from_ecmwf:
+        attrs["attribution"] = ATTRIBUTION
+    return attrs
+
+
 @torch.no_grad()
 def leads(
-    model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int, from_ecmwf: bool
+    model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int, attrs: dict[str, Any]
 ) -> Iterator[xr.Dataset]:
     """Yield the forecast a lead at a time."""
-    past = torch.from_numpy(frames)[None].to(model.scale.device)
+    past = torch.from_numpy(frames)[None].to(model.device)
+    holes = model.with_holes(past[0]).isnan().any(0)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, ensemble_size([model], members), seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
-        if not frame.isfinite().all():
+        if not (frame.isfinite() | holes).all():
             raise UserError(f"the forecast is not finite at {lead} h; ask for less, or fine-tune with --rollout")
-        dataset = as_dataset(frame.cpu().numpy(), model.channels, model.grid, start, lead)
-        dataset.attrs.update(source=f"nanoOtter, {model.design.arch}", synthetic=int(model.record.synthetic))
-        dataset.attrs.update(title=SYNTHETIC if model.record.synthetic else "Forecast")
-        if from_ecmwf:
-            dataset.attrs.update(attribution=ATTRIBUTION)
-        if source := model.record.source:
-            dataset.attrs.update(weights="derived from {repository} {revision}, licence {licence}".format(**source))
+        dataset = as_dataset(frame.cpu().numpy(), model.channels, model.grid, start, lead).assign_attrs(attrs)
         for channel, values in zip(model.statics, model.static, strict=True):
-            if channel.name == "land_sea_mask":  # for drawing coasts
+            if channel.name == "land_sea_mask":
                 dataset.coords[channel.name] = ("latitude", "longitude"), values.cpu().numpy(), dict(units="1")
         yield dataset if model.design.is_ensemble else dataset.squeeze("number", drop=True)
 
@@ -164,19 +180,33 @@ def forecast(
     seed: int = 0,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
-    model = (
-        load(checkpoint).place(pick_device(None), None, checkpoint)
-        if isinstance(checkpoint, str | Path)
-        else checkpoint
-    )
+    if isinstance(checkpoint, str | Path):
+        model, name = load(checkpoint).place(pick_device(None), source=checkpoint), run_name(checkpoint)
+    else:
+        model, name = checkpoint, checkpoint.design.arch
     size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     frames, time = initial_frames(model, analysis, start)
-    parts = list(
-        leads(model, frames, time, lead_hours, members, seed, isinstance(analysis, str) and analysis == "ecmwf")
-    )
+    attrs = attributes(model, name, isinstance(analysis, str) and analysis == "ecmwf")
+    parts = list(leads(model, frames, time, lead_hours, members, seed, attrs))
     whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
     return xr.decode_cf(whole, decode_timedelta=True)
+
+
+def output_kind(out: Path, model: Forecaster, places: bool) -> str:
+    """The format that a file's name asks for, if this forecast can be written in it."""
+    kind = SUFFIXES.get(out.suffix.lower(), "netcdf")
+    if places != (kind == "csv"):
+        raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
+    if kind == "grib":
+        with needs_extra("grib"):
+            import eccodes  # noqa: F401
+        lacking = list(dict.fromkeys(channel.name for channel in model.channels if channel.name not in PARAMETERS))
+        if len(lacking) == len({channel.name for channel in model.channels}):
+            raise UserError(f"GRIB has no standard parameter for {listed(lacking)}; write netCDF")
+        if lacking:
+            print(f"left out, as GRIB has no standard parameter for them: {listed(lacking)}")
+    return kind
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -188,26 +218,37 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
-    add("--out", type=Path, metavar="FILE.nc", help="replaces only an earlier forecast (forecasts/START.nc)")
+    add(
+        "--at", nargs="+", action="extend", metavar="NAME=LAT,LON", help="places for a CSV; south and west are negative"
+    )
+    add("--out", type=Path, metavar="FILE", help=".nc, .grib2 or .csv; replaces only a forecast (forecasts/START.nc)")
     args = parser.parse_args(argv)
 
-    model = load(args.checkpoint)
+    places, model = parse_places(args.at or []), load(args.checkpoint)
+    out = args.out or Path("forecasts", "START.csv" if places else "START.nc")
+    kind = output_kind(out, model, bool(places))
     size = forecast_bytes(model, args.lead_hours, args.members)
-    folder = next(folder for folder in (args.out or Path("forecasts/x")).resolve().parents if folder.exists())
-    if size > (free := shutil.disk_usage(folder).free):
+    if places:  # the maps are not kept
+        size = size * len(places) * 50 // math.prod(model.grid.shape)
+    free = shutil.disk_usage(next(folder for folder in out.resolve().parents if folder.exists())).free
+    if size > free:
         raise UserError(
-            f"the forecast is {size_text(size)}, and the disk has {size_text(free)}; ask for fewer leads or members"
+            f"the forecast is {size_text(size)}, with {size_text(free)} free; ask for fewer leads or members"
         )
     frames, start = initial_frames(model, args.inputs, args.start, args.mirror)
-    out = args.out or Path("forecasts", f"{dates(start)}.nc")
-    if out.exists() and not (args.out and is_forecast(out)):
+    out = args.out or out.with_stem(str(dates(start)))
+    if out.exists() and not (args.out and is_forecast(out, kind)):
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
+
     model.place(pick_device(args.device), args.precision, args.checkpoint)
     model.speed_up(args.compile, args.lead_hours // STEP, ensemble_size([model], args.members))
-    parts = leads(model, frames, start, args.lead_hours, args.members, args.seed, args.inputs == ["ecmwf"])
+    attrs = attributes(model, run_name(args.checkpoint), args.inputs == ["ecmwf"])
+    parts = leads(model, frames, start, args.lead_hours, args.members, args.seed, attrs)
     with atomic(out) as partial:
-        write_netcdf(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial)
+        write(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial, kind, places)
     print(marked(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC", model.record.synthetic))
+    if "attribution" in attrs:
+        print(attrs["attribution"])
 
 
 if __name__ == "__main__":

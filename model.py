@@ -29,7 +29,7 @@ from support.grids import Grid, harmonics
 from support.hardware import check_fits, median_seconds, pick_precision, seeded, should_compile
 from support.periods import STEP, hours
 from support.record import Record
-from support.variables import Channel
+from support.variables import NEVER_NEGATIVE, Channel
 
 CHECKPOINT_FORMAT = 2  # format 1 lacks some fields, whose defaults are what it meant
 YEAR = 365.2422 * 24
@@ -61,6 +61,8 @@ class Design:
     held_at: int = 0  # at this time
     published: bool = False  # the Otter authors' conventions, which their weights need: see pretrained.py
     dropout_ensemble: bool = False  # dropout and drop path stay on, and make the members
+    output_only: tuple[str, ...] = ()  # variables, such as rain, that are predicted as amounts and never seen
+    masked: bool = False  # some variable has holes, such as the land in sea temperature, which are NaN
 
     @property
     def is_ensemble(self) -> bool:
@@ -75,6 +77,7 @@ class Backbone(nn.Module):
     demo: ClassVar[dict[str, Any]] = {}  # and those for the demo
     ignores: ClassVar[tuple[str, ...]] = ()  # flags that mean nothing to it
     equal_weights: ClassVar[bool] = False  # whether its loss weighs all channels alike
+    sees_totals: ClassVar[bool] = False  # whether accumulations, such as rain, are among its inputs
     embed: nn.Conv2d  # the first and last layers, which fine-tuning matches to other variables
     head: nn.ConvTranspose2d
 
@@ -431,7 +434,7 @@ class FuXi(Backbone):
     )  # fmt: skip
     demo: ClassVar = dict(depths=(12,), patch=2, lr=5e-3)
     ignores = "position", "rope", "qk_norm"
-    equal_weights = True
+    equal_weights = sees_totals = True
 
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:
         if len(design.depths) != 1 or not design.depths[0]:
@@ -517,6 +520,12 @@ class Forecaster(nn.Module):
         self.std = nn.Buffer(torch.ones(maps, 1, 1))
         self.change = nn.Buffer(torch.ones(len(channels), 1, 1))  # the size of a 6-hour change
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
+        self.holes = nn.Buffer(torch.zeros(len(channels), *grid.shape, dtype=torch.bool)) if design.masked else None
+        self.inputs = [channel for channel in channels if channel.name not in design.output_only]
+        self.seen = table(np.array([channel in self.inputs for channel in channels])[:, None, None])
+        self.floor = table(
+            np.array([0 if c.name in NEVER_NEGATIVE else -np.inf for c in channels], float)[:, None, None]
+        )
         self.precision = torch.float32  # of the backbone's products
 
     @property
@@ -546,6 +555,8 @@ class Forecaster(nn.Module):
 
     def forward(self, time: Tensor, noise: Tensor | None, *frames: Tensor) -> Tensor:
         """The next frame, from `history` frames of (B, C, H, W), of which the last is at `time` (B,)."""
+        if self.design.output_only:  # those channels are always at their mean, so their change is their amount
+            frames = tuple(frame.where(self.seen, self.mean[: len(self.channels)]) for frame in frames)
         static = self.static.expand(len(time), -1, -1, -1)
         inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]
         if self.design.tendencies:  # each older frame gives way to the change from it to the next
@@ -554,7 +565,7 @@ class Forecaster(nn.Module):
         stacked = torch.cat([*inputs, self.clock(time if self.design.published else time + STEP)], 1)
         half = self.precision != torch.float32
         with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
-            change = self.backbone(stacked, noise)
+            change = self.backbone(stacked.nan_to_num() if self.design.masked else stacked, noise)
         return frames[-1] + change.float() * (self.change if self.design.scaled_head else self.scale)
 
     def rollout(self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()) -> Iterator[Tensor]:
@@ -587,13 +598,20 @@ class Forecaster(nn.Module):
             yield frame
 
     def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
-        """Like `rollout`, yielding (B, members, C, H, W). A member depends on the seed, its start and its number."""
+        """What is written and scored: like `rollout`, but (B, members, C, H, W), and with no negative rain or humidity.
+
+        A member depends on the seed, its start and its number.
+        """
         size = 3 * members * past.nbytes  # with their normalised copies
         check_fits(size, past.device, f"{members:,} members", "ask for fewer --members, or a smaller --batch-size")
         seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in range(members)]
         time = torch.tensor(starts.repeat(members), device=past.device)
-        for frame in self.rollout(past.repeat_interleave(members, 0), time, steps, seeds):
-            yield frame.unflatten(0, (-1, members))
+        past = self.with_holes(past).repeat_interleave(members, 0)
+        for frame in self.rollout(past, time, steps, seeds):
+            yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, members))
+
+    def with_holes(self, frames: Tensor) -> Tensor:
+        return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
 
     @torch.no_grad()
     def step_seconds(self) -> float:

@@ -1,15 +1,17 @@
-"""Draw a run, its scores or a forecast.
+"""Draw runs, their scores or a forecast.
 
-    python plot.py RUN                                      training curves, and its scores if it has any
-    python plot.py SCORES [--region europe] [--lead-hours 6]    errors, skill, maps and spectra
-    python plot.py FORECAST.nc                              maps and an animated GIF
+    python plot.py RUN...                                       training curves, overlaid, and a run's scores
+    python plot.py SCORES [--region europe] [--lead-hours 6]    errors, skill, a scorecard, maps and spectra
+    python plot.py FORECAST.nc [--vars msl tp]                  weather maps and an animated GIF
+    python plot.py PLACES.csv                                   a meteogram for each place
 
-Maps have north up and Greenwich in the middle, with coasts from the land-sea mask where there is
-one. The maps of one date come from scores of that date: evaluate.py --test 2021-01-01T00.
+Maps have north up and Greenwich in the middle, and are in forecasters' units: hPa, mm and degrees
+Celsius. The maps of one date come from scores of that date: evaluate.py --test 2021-01-01T00.
 """
 
+import argparse
 import csv
-import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,117 +19,101 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from formats.forecasts import LEAD, channel_values, read_places
 from model import read_record
 from support.cli import Parser, command, lead_hours
-from support.errors import UserError, needs_extra
-from support.grids import REGIONS, Box
-from support.results import caveats
-from support.variables import BASELINES, SYNTHETIC, Channel, labels, marked, shown
+from support.drawing import (
+    Look,
+    colour_scale,
+    crop,
+    fill,
+    frame_map,
+    isobars,
+    lead_axis,
+    legend,
+    logarithmic,
+    look,
+    map_size,
+    panels,
+)
+from support.errors import UserError, listed, needs_extra
+from support.grids import REGIONS, Box, parse_region
+from support.results import PRINTED_LEADS, caveats
+from support.variables import BASELINES, SYNTHETIC, Channel, is_named, labels, marked, shown
 
-Picture = tuple[str, Any]  # a file name and a figure or an animation
+Picture = tuple[str, Any]  # a name, and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
+PRESSURE = "mean_sea_level_pressure"
 
 
-def panels(titles: Sequence[str], heading: str, columns: int = 0, size: tuple[float, float] = (4, 3)) -> Any:
-    """A figure and one pair of axes for each title."""
-    from matplotlib.figure import Figure
-
-    columns = columns or (2 if len(titles) == 4 else min(len(titles), 3))
-    rows = math.ceil(len(titles) / columns)
-    figure = Figure(
-        (max(size[0] * columns, 7), size[1] * rows + 0.7), layout="compressed" if size[1] < 3 else "constrained"
-    )  # maps are wide
-    figure.suptitle(heading)
-    return figure, [figure.add_subplot(rows, columns, i + 1, title=title) for i, title in enumerate(titles)]
-
-
-def logarithmic(axes: Any, which: str) -> None:
-    """Make an axis logarithmic, with plain numbers: matplotlib's own labels need the math parser."""
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_view_interval()
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter("{x:g}" if high < 20 * low else "")
+def chosen(channels: Sequence[Channel], asked: Sequence[str] | None) -> list[int]:
+    """The channels that --vars names, by variable or as in z500; by default, the usual ones and any rain."""
+    names = labels(channels)
+    if not asked:
+        rain = [i for i, channel in enumerate(channels) if channel.name == "total_precipitation_6hr"]
+        return list(dict.fromkeys(shown(channels) + rain))
+    picks = {word: [i for i, c in enumerate(channels) if word == names[i] or is_named(c.name, word)] for word in asked}
+    if lacking := [word for word in asked if not picks[word]]:
+        raise UserError(f"there is no {listed(lacking)} to draw, only {listed(names, 20)}")
+    return list(dict.fromkeys(i for word in asked for i in picks[word]))
 
 
-def lead_axis(axes: Any, leads: xr.DataArray) -> None:
-    longest = int(leads[-1])
-    axes.set(xlabel="lead (h)", xticks=range(0, longest + 1, 6 if longest <= 48 else 24 * math.ceil(longest / 144)))
+def title_time(time: Any) -> str:
+    return f"{np.asarray(time).astype('datetime64[h]').item():%a %Y-%m-%d %H} UTC"
 
 
-def legend(figure: Any) -> None:
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_gid() != "guide"}
-    figure.legend(
-        list(lines.values()), list(lines), loc="outside lower center", ncols=min(len(lines), 4), frameon=False
-    )
+# ---- Runs
 
 
-def draw_map(axes: Any, field: xr.DataArray, box: Box, coast: xr.DataArray | None, **style: Any) -> Any:
-    field = crop(field, box)
-    mesh = axes.pcolormesh(field.longitude, field.latitude, field, **style)
-    if coast is not None and (coast := crop(coast, box)).min() < 0.5 < coast.max() and min(coast.shape) > 1:
-        axes.contour(coast.longitude, coast.latitude, coast, [0.5], colors="k", linewidths=0.5)
-    axes.set(aspect="equal", ylim=box[:2])
-    axes.xaxis.set_major_formatter(lambda x, _: f"{abs((x + 180) % 360 - 180):g}°{'E' if x % 360 < 180 else 'W'}")
-    axes.yaxis.set_major_formatter(lambda y, _: f"{abs(y):g}°{'S' if y < 0 else 'N'}")
-    axes.locator_params(nbins=5, steps=[1, 2, 3, 6, 9, 10])
-    return mesh
-
-
-def crop(field: xr.DataArray, box: Box) -> xr.DataArray:
-    south, north, west, east = box
-    west, east = (-180, 180) if east - west >= 360 else (west, east)
-    field = field.assign_coords(longitude=(field.longitude - west) % 360 + west).sortby("longitude")
-    field = field.sel(latitude=slice(south, north), longitude=slice(west, east))
-    if not field.size:
-        raise UserError("--region holds no grid point; choose a larger one")
-    return field
-
-
-def colours(values: xr.DataArray, centred: bool = False) -> dict[str, Any]:
-    """A colour scale that leaves out the extremes; diverging if the values have both signs."""
-    finite = values.values[np.isfinite(values.values)]
-    low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (-1, 1)
-    if centred or (low < -0.2 * high and high > -0.2 * low):
-        return dict(cmap="RdBu_r", vmin=-max(-low, high), vmax=max(-low, high))
-    return dict(cmap="viridis", vmin=low, vmax=high)
-
-
-# ---- A run
-
-
-def training_pictures(run: Path) -> Iterator[Picture]:
-    with (run / "log.csv").open() as file:
-        rows = list(csv.DictReader(file, restval=""))
-    if not rows or "val_loss" not in rows[0]:
-        raise UserError(f"{run / 'log.csv'} has no training steps to draw")
-    synthetic = (run / "model.pt").exists() and read_record(run).synthetic
-    figure, (losses, rates) = panels(["loss", "learning rate"], marked(run.resolve().name, synthetic))
-
-    def curve(column: str) -> np.ndarray:
-        return np.array([(row["step"], row[column]) for row in rows if row[column]], float).reshape(-1, 2).T
-
-    losses.plot(*curve("loss"), lw=0.7, label="training")
-    losses.plot(*curve("val_loss"), "o-", label="validation")
-    losses.plot(*curve("val_persistence"), label="persistence, on validation", **BASELINE_STYLES["persistence"])
+def training(runs: Sequence[Path]) -> Any:
+    names = [run.resolve().name for run in runs]
+    names = names if len(set(names)) == len(names) else [str(run) for run in runs]
+    synthetic = any((run / "model.pt").exists() and read_record(run).synthetic for run in runs)
+    heading = marked("Training (thin) and validation (dots)", synthetic)
+    figure, (losses, rates) = panels(["loss", "learning rate"], heading)
+    for i, (name, run) in enumerate(zip(names, runs, strict=True)):
+        with (run / "log.csv").open() as file:
+            rows = list(csv.DictReader(file, restval=""))
+        if not rows or "val_loss" not in rows[0]:
+            raise UserError(f"{run / 'log.csv'} has no training steps to draw")
+        curves = {key: [(row["step"], row[key]) for row in rows if row[key]] for key in rows[0]}
+        curve = {key: np.array(points, float).reshape(-1, 2).T for key, points in curves.items()}
+        losses.plot(*curve["loss"], color=f"C{i}", lw=0.6, alpha=0.5, gid="guide")
+        losses.plot(*curve["val_loss"], "o-", color=f"C{i}", label=name)
+        losses.plot(*curve["val_persistence"], label="persistence, on validation", **BASELINE_STYLES["persistence"])
+        rates.plot(*curve["lr"], color=f"C{i}", gid="guide")
     losses.set(xlabel="step", ylabel="weighted error (standard deviations)")
     logarithmic(losses, "y")
-    rates.plot(*curve("lr"), color="k", gid="guide")
     rates.set(xlabel="step", ylabel="rate")
     legend(figure)
-    yield "training.png", figure
+    return figure
 
 
 # ---- Scores
 
 
 class ScorePictures:
-    def __init__(self, scores: xr.Dataset, region: str, box: Box, lead: int | None) -> None:
+    def __init__(self, scores: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
         self.lead = lead or int(scores.lead_hours[0])
         if self.lead not in scores.lead_hours:
-            raise UserError(f"these scores reach {int(scores.lead_hours[-1])} h; give a shorter --lead-hours")
-        self.scores, self.box, self.region = scores, box, region if region in scores.region else "global"
-        self.channels, self.names = scores.shown.values.tolist(), scores.model.values.tolist()
+            raise UserError(
+                f"these scores are at {listed(scores.lead_hours.values.tolist(), 8)} h; change --lead-hours"
+            )
+        regions = REGIONS | ({"box": parse_region(scores.box.split())} if scores.attrs.get("box") else {})
+        self.box = box or regions.get("box", REGIONS["global"])
+        self.region = next((name for name in scores.region.values if regions[name] == self.box), "global")
+        self.place = self.region if self.region != "box" else "{:g} to {:g} N, {:g} to {:g} E".format(*self.box)
+        if regions[self.region] != self.box:
+            self.place = "global, as this box was not scored"
+            print("the curves are global; for this box's, give evaluate.py the same --region")
+        own = scores.sel(channel=scores.shown.values)
+        channels = [
+            Channel(name, None if np.isnan(level) else level, units)
+            for name, level, units in zip(own.variable_name.values, own.level.values, own["units"].values, strict=True)
+        ]
+        self.looks = {str(name): look(c.name, c.units) for name, c in zip(scores.shown.values, channels, strict=True)}
+        self.channels = scores.shown.values[chosen(channels, asked)].tolist()
+        self.scores, self.names = scores, scores.model.values.tolist()
         self.models = [name for name in self.names if name not in BASELINES] or ["persistence"]
         self.units = dict(zip(scores.channel.values, scores["units"].values, strict=True))
         self.at_lead = scores.sel(lead_hours=self.lead)
@@ -143,7 +129,7 @@ class ScorePictures:
             axes.plot(line[line.dims[0]], line, label=name, marker="." if line.size <= 12 else "", **own | style)
 
     def against_lead(self, metric: str) -> Any:
-        figure, axes = panels(self.channels, f"{metric.upper()}, {self.region}{self.data}")
+        figure, axes = panels(self.channels, f"{metric.upper()}, {self.place}{self.data}")
         for channel, ax in zip(self.channels, axes, strict=True):
             values = self.scores[metric].sel(channel=channel, region=self.region)
             self.lines(ax, values, [name for name in self.names if values.sel(model=name).notnull().any()])
@@ -192,19 +178,45 @@ class ScorePictures:
         return figure
 
     def bias(self) -> Any:
-        titles = [title for c in self.channels for title in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
-        columns, coast = 1 + len(self.models), self.scores.get("land_sea_mask")
-        figure, axes = panels(titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, (4.4, 2.4))
+        valid = self.scores.start.values[0] + np.timedelta64(self.lead, "h")
+        when = f", {title_time(valid)}" if self.scores.starts == 1 else ""
+        titles = [t + when for c in self.channels for t in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
+        columns = 1 + len(self.models)
+        figure, axes = panels(titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, map_size(self.box))
         for channel, (first, *others) in zip(self.channels, np.reshape(axes, (-1, columns)), strict=True):
-            truth, bias = (
-                self.at_lead.truth_map.sel(shown=channel),
-                self.at_lead.bias_map.sel(shown=channel, model=self.models),
-            )
-            mesh = draw_map(first, truth, self.box, coast, **colours(crop(truth, self.box)))
-            figure.colorbar(mesh, ax=first, label=self.units[channel], shrink=0.8)
-            for ax, field in zip(others, bias, strict=True):
-                mesh = draw_map(ax, field, self.box, coast, **colours(crop(bias, self.box), centred=True))
-            figure.colorbar(mesh, ax=others, label=self.units[channel], shrink=0.8)
+            maps, own = self.at_lead.sel(shown=channel, model=self.models), self.looks[channel]
+            truth, bias = own(maps.truth_map), own.scale * maps.bias_map
+            figure.colorbar(fill(first, truth, self.box, colour_scale(crop(truth, self.box), own)), label=own.units)
+            scale = colour_scale(crop(bias, self.box), own, centred=True)
+            filled = [fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
+            figure.colorbar(filled[0], ax=others, label=own.units)
+        for ax in axes:
+            frame_map(ax, self.box, earth=not self.scores.synthetic)
+        return figure
+
+    def scorecard(self) -> Any:
+        """Variable against lead: each model's RMSE relative to the first's, with a dot where that is significant."""
+        first, *others = self.models
+        leads = [lead for lead in self.scores.lead_hours.values if lead <= 24 or lead % 24 == 0]
+        own = self.scores.sel(region=self.region, shown=self.channels, lead_hours=leads)
+        tested = "difference_low" in own
+        key = "• is significant at 95%, for these seeds" if tested else "too few starts to say what is significant"
+        size = max(7, 1.5 + 0.55 * len(leads)), 1 + 0.35 * len(self.channels)
+        figure, axes = panels(others, f"RMSE against {first}'s, {self.place}\n{key}{self.data}", 1, size)
+        change = 100 * own.difference / own.rmse.sel(model=first, channel=own.shown, drop=True)
+        change = change.sel(model=others).transpose("model", "shown", "lead_hours")
+        limit = max(1.0, float(abs(change).quantile(0.95).fillna(1)))
+        for name, ax in zip(others, axes, strict=True):
+            image = ax.imshow(change.sel(model=name), aspect="auto", cmap="RdBu_r", vmin=-limit, vmax=limit)
+            for (row, column), value in np.ndenumerate(change.sel(model=name).values):
+                cell = own.sel(model=name, shown=self.channels[row], lead_hours=leads[column])
+                dot = "•" if tested and cell.difference_low * cell.difference_high > 0 else ""
+                ink = "w" if abs(value) > 0.6 * limit else "k"
+                ax.text(column, row, f"{value:+.1f}{dot}", ha="center", va="center", color=ink, size=8)
+            ax.set_xticks(range(len(leads)), leads)
+            ax.set_yticks(range(len(self.channels)), self.channels)
+            ax.set(xlabel="lead (h)")
+        figure.colorbar(image, ax=axes, extend="both", label="% (blue is better)")
         return figure
 
     def daily_rmse(self) -> xr.DataArray:
@@ -223,131 +235,234 @@ class ScorePictures:
     def variability(self) -> Any:
         spread = self.daily_rmse().sel(model=self.models).std("day", skipna=False)
         change = 100 * (spread[1:] / spread.isel(model=0, drop=True) - 1)
-        heading = f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}{self.data}"
+        heading = f"Day-to-day variability of the global {self.lead} h RMSE, relative to {self.models[0]}{self.data}"
         figure, (ax,) = panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
-        style = colours(change, centred=True)
+        change = change.sel(shown=self.channels)
+        limit = float(abs(change).max().fillna(1))
+        style = dict(cmap="RdBu_r", vmin=-limit, vmax=limit)
         figure.colorbar(ax.imshow(change, aspect="auto", **style), label="change in standard deviation (%)")
         for (row, column), value in np.ndenumerate(change.values):
-            ink = "w" if abs(value) > 0.6 * style["vmax"] else "k"
+            ink = "w" if abs(value) > 0.6 * limit else "k"
             ax.text(column, row, f"{value:+.0f}", ha="center", va="center", color=ink)
         ax.set_xticks(range(len(self.channels)), self.channels, rotation=20, ha="right")
         ax.set_yticks(range(len(change)), self.models[1:])
         return figure
 
     def spectra(self) -> Any:
-        figure, axes = panels(self.channels, f"Zonal power spectra at {self.lead} h{self.data}")
-        waves = self.at_lead.isel(wavenumber=slice(1, None))
-        for channel, ax in zip(self.channels, axes, strict=True):
-            self.lines(ax, waves.spectrum.sel(shown=channel), self.models)
-            ax.plot(waves.wavenumber, waves.truth_spectrum.sel(shown=channel), "k", lw=1, label="truth")
-            ax.set(xlabel="zonal wavenumber", ylabel=f"power (({self.units[channel]})²)")
-            logarithmic(ax, "x")
-            logarithmic(ax, "y")
+        """As a ratio to the truth's: under 1, a forecast is too smooth at that scale."""
+        every = self.scores.lead_hours.values.tolist()
+        leads = sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
+        ratio = (self.scores.spectrum / self.scores.truth_spectrum).isel(wavenumber=slice(1, None))
+        channels = [c for c in self.channels if (ratio.sel(shown=c, model=self.models) > 0).any()] or self.channels[:1]
+        titles = [f"{channel} at {lead} h" for channel in channels for lead in leads]
+        figure, axes = panels(titles, f"Global zonal power, relative to the truth's{self.data}", len(leads), (3.4, 2.6))
+        for channel, row in zip(channels, np.reshape(axes, (-1, len(leads))), strict=True):
+            for lead, ax in zip(leads, row, strict=True):
+                ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
+                self.lines(ax, ratio.sel(shown=channel, lead_hours=lead), self.models)
+                ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
+                logarithmic(ax, "x")
+                logarithmic(ax, "y")
         legend(figure)
         return figure
 
     def __iter__(self) -> Iterator[Picture]:
-        yield from ((f"{m}.png", self.against_lead(m)) for m in ("rmse", "crps") if m in self.scores)
+        yield from (
+            (metric, self.against_lead(metric)) for metric in ("rmse", "crps", "activity") if metric in self.scores
+        )
         draw = [self.skill, self.bias, self.daily, self.spectra]
-        if len(self.models) > 1:
-            draw += [self.cost, self.variability] if self.daily_rmse().sizes["day"] > 2 else [self.cost]
-        yield from ((f"{picture.__name__}.png", picture()) for picture in draw)
+        if "difference" in self.scores:
+            draw.append(self.scorecard)
+        if self.scores.training_hours.count() > 1:
+            draw.append(self.cost)
+        if len(self.models) > 1 and self.daily_rmse().sizes["day"] > 2:
+            draw.append(self.variability)
+        yield from ((picture.__name__, picture()) for picture in draw)
 
 
 # ---- A forecast
 
 
-def forecast_pictures(forecast: xr.Dataset, box: Box) -> Iterator[Picture]:
-    from matplotlib.animation import FuncAnimation
+class WeatherMaps:
+    def __init__(self, forecast: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
+        forecast, self.box = forecast.isel(time=0), box or REGIONS["global"]
+        self.fields = dict(channel_values(forecast))
+        every = list(self.fields)
+        self.channels = {labels(every)[i]: every[i] for i in chosen(every, asked)}
+        self.hours = (forecast[LEAD].values // np.timedelta64(1, "h")).tolist()
+        if lead and lead not in self.hours:
+            raise UserError(f"this forecast reaches {self.hours[-1]} h; give a shorter --lead-hours")
+        self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
+        self.valid, self.members = forecast.time.values + forecast[LEAD].values, forecast.sizes.get("number", 0)
+        self.earth = not forecast.attrs.get("synthetic")
+        self.heading = marked(
+            f"{forecast.attrs.get('model', 'Forecast')}, from {title_time(forecast.time)}", not self.earth
+        )
+        if "attribution" in forecast.attrs:
+            self.heading += "\nBased on ECMWF's open data (CC BY 4.0)"
+        pressure = next((channel for channel in every if channel.name == PRESSURE), None)
+        self.pressure = None if pressure is None else self.mean(pressure)
 
-    forecast, fields = forecast.isel(time=0), {}
-    for name, variable in forecast.data_vars.items():
-        for level in variable.level.values.tolist() if "level" in variable.dims else [None]:
-            field = variable.sel(level=level) if level else variable
-            if field.isel(prediction_timedelta=0).notnull().any():
-                fields[Channel(str(name), level, variable.attrs.get("units", ""))] = field
-    channels = [list(fields)[i] for i in shown(list(fields))]
-    maps = [fields[c].mean("number") if "number" in forecast.dims else fields[c].load() for c in channels]
-    hours, coast = forecast.prediction_timedelta.values // np.timedelta64(1, "h"), forecast.get("land_sea_mask")
-    heading = f"Mean of {forecast.sizes['number']} members" if "number" in forecast.dims else "Forecast"
-    heading += f" from {forecast.time.values.astype('datetime64[h]')} UTC"
-    note = f"\n{SYNTHETIC}" if forecast.attrs.get("synthetic") else ""
+    def mean(self, channel: Channel) -> xr.DataArray:
+        field = self.fields[channel]
+        return look(channel.name, channel.units)(field.mean("number") if self.members else field.load())
 
-    steps = np.unique(np.linspace(0, len(hours) - 1, 3).astype(int))
-    titles = [f"{name}, +{hours[step]} h" for name in labels(channels) for step in steps]
-    figure, axes = panels(titles, heading + note, len(steps), (4.2, 2.3))
-    for channel, field, row in zip(channels, maps, np.reshape(axes, (-1, len(steps))), strict=True):
-        style = colours(crop(field, box))
-        meshes = [draw_map(ax, field[step], box, coast, **style) for ax, step in zip(row, steps, strict=True)]
-        figure.colorbar(meshes[0], ax=row, label=channel.units, shrink=0.8)
-    yield "forecast.png", figure
+    def title(self, name: str, step: int) -> str:
+        return f"{name}, +{self.hours[step]} h: {title_time(self.valid[step])}"
 
-    figure, axes = panels(labels(channels), heading + note, size=(4.6, 2.3))
-    meshes = [draw_map(ax, x[0], box, coast, **colours(crop(x, box))) for ax, x in zip(axes, maps, strict=True)]
-    for channel, mesh in zip(channels, meshes, strict=True):
-        figure.colorbar(mesh, label=channel.units, shrink=0.8)
+    def draw(self, axes: Any, name: str, field: xr.DataArray, step: int, scale: dict[str, Any]) -> list[Any]:
+        """One map. Pressure and rain get isobars."""
+        axes.set_title(self.title(name, step))
+        drawn = [fill(axes, field[step], self.box, scale)]
+        if self.pressure is not None and self.channels[name].name in (PRESSURE, "total_precipitation_6hr"):
+            drawn.append(isobars(axes, self.pressure[step], self.box))
+        return drawn
 
-    def show(step: int) -> list[Any]:
-        figure.suptitle(f"{heading}, +{hours[step]} h{note}")
-        for mesh, field in zip(meshes, maps, strict=True):
-            mesh.set_array(crop(field[step], box))
-        return meshes
+    def maps(self, spread: bool) -> Any:
+        kind = f"\n{'Standard deviation' if spread else 'Mean'} of {self.members} members" if self.members else ""
+        count, columns = len(self.channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
+        figure, axes = panels([""] * count, self.heading + kind, columns, map_size(self.box, 8 if count == 1 else 4.8))
+        for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
+            own = look(channel.name, channel.units)
+            field = own.scale * self.fields[channel].std("number", ddof=1) if spread else self.mean(channel)
+            scale = colour_scale(crop(field[self.steps], self.box), Look("", colours="YlOrBr") if spread else own)
+            for ax, step in zip(row, self.steps, strict=True):
+                filled, *_ = self.draw(ax, name, field, step, scale)
+                frame_map(ax, self.box, self.earth)
+            figure.colorbar(filled, ax=row, label=own.units, shrink=0.9, format="{x:g}")
+        return figure
 
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")  # lay it out once, so that the frames hold still
-    yield "forecast.gif", FuncAnimation(figure, show, len(hours), interval=200)
+    def animation(self) -> Any:
+        from matplotlib.animation import FuncAnimation
+
+        figure, axes = panels([""] * len(self.channels), self.heading, size=map_size(self.box, 5))
+        layers, drawn = [], []
+        for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
+            field, own = self.mean(channel), look(channel.name, channel.units)
+            layers.append((ax, name, field, scale := colour_scale(crop(field, self.box), own)))
+            first = self.draw(ax, name, field, 0, scale)
+            frame_map(ax, self.box, self.earth)
+            figure.colorbar(first[0], label=own.units, shrink=0.9, format="{x:g}")
+            drawn += first
+
+        def show(step: int) -> list[Any]:
+            while drawn:
+                drawn.pop().remove()
+            drawn.extend(x for ax, name, field, scale in layers for x in self.draw(ax, name, field, step, scale))
+            return drawn
+
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # lay it out once, so that the frames hold still
+        return FuncAnimation(figure, show, len(self.hours), interval=250)
+
+    def __iter__(self) -> Iterator[Picture]:
+        yield "forecast", self.maps(spread=False)
+        if self.members > 1:
+            yield "spread", self.maps(spread=True)
+        yield "forecast.gif", self.animation()
+
+
+def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
+    table, taken = read_places(path), set()
+    for place, rows in table.groupby("place", sort=False):
+        series = {
+            Channel(name, None if np.isnan(level) else level, units): own.sort_values("valid_time")
+            for (name, level, units), own in rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
+        }
+        every = list(series)
+        picks = chosen(every, asked)
+        heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")
+        if "note" in rows and "ECMWF" in str(rows.note.iloc[0]):
+            heading += "\nBased on ECMWF's open data (CC BY 4.0)"
+        figure, axes = panels([labels(every)[i] for i in picks], heading, 1, (8, 1.6))
+        for ax, channel in zip(axes, [every[i] for i in picks], strict=True):
+            own, data = look(channel.name, channel.units), series[channel]
+            for low, high in [("q10", "q90"), ("q25", "q75")] if "q10" in data else []:
+                ax.fill_between(data.valid_time, own(data[low]), own(data[high]), color="C0", alpha=0.2, lw=0)
+            if own.units.startswith("mm"):  # each bar covers the six hours before its time
+                ax.bar(data.valid_time, own(data.value), -0.24, align="edge")
+            else:
+                ax.plot(data.valid_time, own(data.value), marker=".")
+            ax.set(ylabel=own.units)
+            ax.grid(alpha=0.3)
+            ax.label_outer()
+        for ax in axes[1:]:
+            ax.sharex(axes[0])
+        axes[-1].set(xlabel="valid time (UTC)")
+        name = "meteogram-" + re.sub(r"\W+", "-", place).strip("-")
+        while name.lower() in taken:
+            name += "_"
+        taken.add(name.lower())
+        yield name, figure
 
 
 # ---- The command
 
 
-def pictures(path: Path, region: str, box: Box, lead: int | None) -> Iterator[Picture]:
-    if (path / "log.csv").is_file():
-        yield from training_pictures(path)
-        if not (path := path / "scores").exists():
-            return
-    file = path / "scores.nc" if path.is_dir() or not path.suffix else path.with_suffix(".nc")
-    if not file.is_file():
-        raise UserError(f"{path} is not a run folder, a folder of scores or a forecast file")
+def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
+    """Those of some scores, or of a forecast."""
+    if path.suffix.lower() == ".csv" and path.name != "scores.csv" and path.is_file():
+        yield from meteograms(path, args.vars)
+        return
+    file = path / "scores.nc" if path.is_dir() else path.with_suffix(".nc") if path.name == "scores.csv" else path
+    if not file.is_file() or file.suffix.lower().startswith((".grib", ".grb")):
+        raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast as netCDF or CSV")
+    box = parse_region(args.region) if args.region else ()
     with xr.open_dataset(file, engine="netcdf4", decode_timedelta=True) as dataset:
         if "rmse_by_start" in dataset:
-            yield from ScorePictures(dataset, region, box, lead)
-        elif "prediction_timedelta" in dataset.dims and "time" in dataset.dims:
-            yield from forecast_pictures(dataset, box)
+            yield from ScorePictures(dataset, box, args.lead_hours, args.vars)
+        elif LEAD in dataset.dims and "time" in dataset.dims:
+            yield from WeatherMaps(dataset, box, args.lead_hours, args.vars)
         else:
             raise UserError(f"{file} is neither evaluate.py's scores nor forecast.py's forecast")
 
 
-def parse_region(words: Sequence[str]) -> Box:
-    try:
-        south, north, west, east = REGIONS.get(" ".join(words)) or map(float, words)
-    except ValueError:
-        raise UserError(f"--region takes SOUTH NORTH WEST EAST in degrees, or one of {', '.join(REGIONS)}") from None
-    return south, north, west, east if east > west else east + 360
+def save(picture: Any, path: Path, suffix: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".gif":
+        picture.save(path, writer="pillow", dpi=80)
+    else:
+        picture.savefig(path := path.with_name(f"{path.name}.{suffix}"))
+    print(f"wrote {path}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add("path", type=Path, metavar="DIR_OR_FILE", help="a run folder, a folder of scores or a forecast file")
-    add("--region", nargs="+", default=["global"], help=f"{', '.join(REGIONS)}, or SOUTH NORTH WEST EAST (global)")
-    add("--lead-hours", type=lead_hours, metavar="H", help="the lead of bias maps, daily RMSE and spectra (6)")
+    add("paths", nargs="+", type=Path, metavar="DIR_OR_FILE", help="run folders, folders of scores or forecast files")
+    add("--region", nargs="+", help=f"{', '.join(REGIONS)}, or SOUTH NORTH WEST EAST (the box that was scored)")
+    add(
+        "--lead-hours",
+        type=lead_hours,
+        metavar="H",
+        help="the lead of maps and daily RMSE (scores: 6; a forecast: three)",
+    )
+    add(
+        "--vars", nargs="+", metavar="NAME", help="variables or channels, such as msl z500 (the headline ones and rain)"
+    )
+    add("--format", choices=("png", "pdf"), default="png", help="of the still pictures (%(default)s)")
     add("--out", type=Path, metavar="DIR", help="for the pictures (DIR/plots, or FILE's path without its suffix)")
     args = parser.parse_args(argv)
-    box = parse_region(args.region)
     with needs_extra("plot"):
         import matplotlib
 
-    out = args.out or (args.path / "plots" if args.path.is_dir() else args.path.with_suffix(""))
-    style: Any = {"font.size": 9, "date.converter": "concise", "text.parse_math": False, "savefig.dpi": 100}
+    runs = [path for path in args.paths if (path / "log.csv").is_file()]
+    style: Any = {"font.size": 9, "date.converter": "concise", "text.parse_math": False, "savefig.dpi": 110}
+    style["axes.formatter.useoffset"] = False
     with matplotlib.rc_context(style):  # without parse_math, a $ in a run's name is just a $
-        for name, picture in pictures(args.path, " ".join(args.region), box, args.lead_hours):
-            out.mkdir(parents=True, exist_ok=True)
-            if name.endswith(".gif"):
-                picture.save(out / name, writer="pillow")
-            else:
-                picture.savefig(out / name)
-            print(f"wrote {out / name}")
+        if runs:
+            out = args.out or (runs[0] if len(runs) == 1 else Path()) / "plots"
+            save(training(runs), out / "training", args.format)
+        for i, path in enumerate(args.paths, 1):
+            out = path / "plots" if path.is_dir() else path.with_suffix("")
+            if args.out:  # several inputs get a folder each
+                out = args.out / f"{i}-{path.resolve().stem}" if len(args.paths) > 1 else args.out
+            if path in runs or (path / "model.pt").exists():
+                if len(runs) > 1 or (path in runs and not (path / "scores").exists()):
+                    continue
+                path = path / "scores"
+            for name, picture in pictures(path, args):
+                save(picture, out / name, args.format)
 
 
 if __name__ == "__main__":

@@ -213,8 +213,8 @@ def forecast_from(model: Forecaster, era5: Sequence[str], start: int, steps: int
     frames, _ = initial_frames(model, era5, str(dates(start)))
     past = torch.from_numpy(frames)
     model.change[:, 0, 0] = past.diff(dim=0).square().mean((0, 2, 3)).sqrt()
-    *_, last = model.ensemble(past[None], np.array([start]), steps, members=1, seed=0)
-    return frames[-1], last[0, 0].numpy()
+    *_, last = model.rollout(past[None], torch.tensor([start]), steps, seeds=[0])
+    return frames[-1], last[0].numpy()
 
 
 def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
@@ -321,6 +321,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             beat_persistence(model, args.era5)
         save(model, out / "model.pt")
+        runs.describe(model, out)
     print(f"saved {out / 'model.pt'}")
 
 

@@ -8,12 +8,14 @@ import ast
 import csv
 import graphlib
 import itertools
+import json
 import math
 import os
 import re
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -40,22 +42,26 @@ from data import Store
 from formats.scores import comparison, read_reference
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
-from support import cli, files, hardware, results, toy
+from support import cli, drawing, files, hardware, results, toy
 from support.climatology import Climatology
 from support.errors import UserError
 from support.grids import REGIONS, Grid, harmonics
 from support.periods import Period, Periods, dates, hours, split
-from support.stats import fair_crps
+from support.stats import differences, fair_crps
 from support.testing import (
     CPU,
     GRID,
     HERE,
     MSL,
+    RAIN,
+    SST,
     T2M,
     TINY,
     Z,
     as_frames,
+    as_grib,
     convert,
+    everything,
     log,
     new_cds,
     run,
@@ -64,6 +70,7 @@ from support.testing import (
     store_bytes,
     weather,
     weights,
+    wet_weather,
     write_files,
 )
 from support.variables import Channel
@@ -881,7 +888,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(store, base_run, monkeypat
         with pytest.raises(UserError, match="disk full"):
             run(train, TINY, CPU, "--steps 3 --save-every 1 --out run --data", store.path)
     disk_limit(None)
-    assert sorted(os.listdir("run")) == ["log.csv", "model.pt", "resume.pt"]
+    assert sorted(os.listdir("run")) == ["log.csv", "model.pt", "resume.pt", "settings.json"]
     run(train, CPU, "--resume --out run")
     assert same_weights("run", base_run)
 
@@ -1451,15 +1458,8 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
     assert all(both[key] == value for key, value in one.items())
     assert read_reference(Path("both/scores.csv"), "=1+1").name == "=1+1"
     run(plot, "both --region europe")
-    assert sorted(file.stem for file in Path("both/plots").iterdir()) == [
-        "bias",
-        "cost",
-        "daily",
-        "rmse",
-        "skill",
-        "spectra",
-        "variability",
-    ]
+    made = {file.stem for file in Path("both/plots").iterdir()}
+    assert made == {"activity", "bias", "cost", "daily", "rmse", "scorecard", "skill", "spectra", "variability"}
 
 
 def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkeypatch, capsys):
@@ -1475,7 +1475,7 @@ def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkey
 
 
 def test_spread_and_skill_agree_for_a_calibrated_ensemble():
-    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], 1, torch.device("cpu"))
+    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], [1], torch.device("cpu"))
     draws = 3 * torch.randn(200, 4, 1, 17, 32)
     scorer.add(0, [draws[:, 1:]], draws[:, 0], torch.zeros(200, 1, 17, 32))
     scores = scorer.dataset(12 * np.arange(200)).sel(region="global")
@@ -1551,7 +1551,219 @@ def test_published_table_gives_hres_on_its_own_analysis(real):
     assert read_reference(path, "GraphCast").rmse[Z, 500, 24] == 39.769
 
 
+def test_a_box_equal_to_europe_gives_europes_scores(trained, capsys):
+    run(evaluate, trained, "--lead-hours 12 --region 35 75 -12.5 42.5 --out scores")
+    scores = xr.load_dataset("scores/scores.nc")[["rmse", "bias", "acc", "activity"]]
+    xr.testing.assert_allclose(scores.sel(region="box", drop=True), scores.sel(region="europe", drop=True), rtol=1e-12)
+    assert "box RMSE" in capsys.readouterr().out
+    for region, cause in ("1 2 1 2", "no point"), ("75 35 0 10", "SOUTH NORTH"):
+        with pytest.raises(UserError, match=cause):
+            run(evaluate, trained, "--lead-hours 12 --region", region)
+
+
+def test_the_validation_period_and_activity(trained):
+    run(evaluate, trained, "--test val --lead-hours 6 --out scores")
+    scores, field = xr.load_dataset("scores/scores.nc"), weather(120)[MSL].astype(float)
+    assert scores.test_period == "2001-01-25T00:2001-01-27T18"
+    before, after = (area_mean((field[i:108:2] - field[:96].mean("time")) ** 2).mean().item() ** 0.5 for i in (96, 97))
+    ours = scores.sel(model="persistence", channel="msl", region="global", lead_hours=6)
+    assert (ours.activity.item(), ours.relative_activity.item()) == pytest.approx((before, before / after), rel=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["trained", "ensemble"])
+def test_a_forecast_file_scores_what_its_model_does(folder, store, request):
+    folder = request.getfixturevalue(folder)
+    run(forecast, folder, store.path, "--start 2001-01-28T12 --lead-hours 240 --out made.nc")
+    run(evaluate, "made.nc --out file --data", store.path)
+    run(evaluate, folder, "--test 2001-01-28T12 --lead-hours 54 --out model")
+    expected = {("made" if key[0] == folder.name else key[0], *key[1:]): x for key, x in csv_scores("model").items()}
+    assert csv_scores("file") == pytest.approx(expected, rel=1e-9)
+    run(forecast, folder, store.path, "--start 2001-01-10T12 --lead-hours 6 --out seen.nc")
+    with pytest.raises(UserError, match="--allow-seen"):
+        run(evaluate, "seen.nc --data", store.path)
+
+
+@pytest.mark.parametrize("form", ["zarr", "folder"])
+def test_another_models_forecasts_are_scored_with_no_climatology(form):
+    convert(weather(12))
+    truth, leads = weather(20)[[Z, MSL]], np.array([0, 12, 24], "timedelta64[h]").astype("timedelta64[ns]")
+    starts = truth.time[[1, 5]].rename(time="start").drop_vars("start", errors="ignore")
+    theirs = truth.sel(time=starts + xr.DataArray(leads, dict(prediction_timedelta=leads))).drop_vars("time")
+    theirs = theirs.assign_coords(start=starts.values).rename(start="time").transpose(..., "latitude")
+    theirs[MSL] = ((theirs[MSL] + 30) / 100).assign_attrs(units="hPa")
+    theirs = theirs.isel(latitude=slice(None, None, -1))
+    if form == "zarr":
+        theirs.to_zarr(path := "theirs.zarr", zarr_format=2)
+    else:
+        path = write_files([theirs.isel(time=0), theirs.isel(time=[1])], Path("theirs"))
+    run(evaluate, path, "--data store")
+    scores = csv_scores("scores")
+    assert scores["theirs", MSL, "", "global", "24", "bias"] == pytest.approx(30, abs=0.02)
+    assert {key[0] for key in scores} == {"theirs", "persistence"} and {key[4] for key in scores} == {"12", "24"}
+    assert {key[5] for key in scores} == {"rmse", "mae", "bias"} and xr.load_dataset("scores/scores.nc").starts == 2
+
+
+def simulated_errors(rng, starts, memory, gap=0.0):
+    """Two models' mean squared errors: shared weather, and each one's own autocorrelated luck."""
+    noise = rng.normal(size=(3, starts + 200)) * (1 - memory**2) ** 0.5
+    for t in range(1, noise.shape[1]):
+        noise[:, t] += memory * noise[:, t - 1]
+    mse = np.exp(0.3 * noise[0, 200:] + 0.1 * noise[1:, 200:] + np.array([[0], [gap]]))
+    return xr.DataArray(mse, dict(model=["a", "b"]), dims=("model", "start"))
+
+
+@pytest.mark.parametrize("memory", [0.5, 0.9])
+def test_the_interval_covers_zero_for_equal_models_and_finds_a_real_gap(memory):
+    rng = np.random.default_rng(0)
+
+    def covered(gap):
+        intervals = [differences(simulated_errors(rng, 732, memory, gap)) for _ in range(200)]
+        return np.mean([(x["difference_low"] < 0 < x["difference_high"]).item() for x in intervals])
+
+    assert covered(0.0) >= 0.9 and covered(0.15) < 0.1
+
+
+def test_differences_are_printed_with_an_interval_only_where_there_are_starts_enough(
+    trained, base_run, monkeypatch, capsys
+):
+    run(evaluate, trained, base_run, "--lead-hours 6 --out few")
+    scores = xr.load_dataset("few/scores.nc").sel(region="global", channel="msl", shown="msl", lead_hours=6)
+    assert scores.difference.sel(model="base") == pytest.approx((scores.rmse[1] - scores.rmse[0]).item())
+    assert "difference_low" not in scores and "±" not in capsys.readouterr().out
+    monkeypatch.setattr("support.stats.FEWEST_STARTS", 8)
+    run(evaluate, trained, base_run, "--lead-hours 6 --test 2001-01-25:2001-01-30 --out many")
+    printed = capsys.readouterr().out
+    assert "±" in printed and "does not cover the seed" in printed
+    scores = xr.load_dataset("many/scores.nc").rmse.sel(region="global", channel="z500", lead_hours=6)
+    cell = drawn(monkeypatch, "many")["scorecard"].axes[0].texts[0].get_text()
+    assert cell == f"{100 * (scores[1] / scores[0] - 1).item():+.1f}•"
+
+
+# ---- Rain and the sea
+
+
+def test_rain_and_sea_temperature_are_forecast_from_an_analysis_with_no_rain(wet):
+    truth = wet_weather()
+    made = forecast.forecast(wet / "run", truth.drop_vars(RAIN), "2001-01-28T00", 12).squeeze()
+    xr.testing.assert_equal(made, forecast.forecast(wet / "run", truth, "2001-01-28T00", 12).squeeze())
+    expected = truth.sel(time=made.valid_time)
+    assert made[RAIN].min() == 0 and (made[RAIN] - expected[RAIN]).std() < 0.5 * expected[RAIN].std()
+    assert np.array_equal(made[SST].isnull(), expected[SST].isnull())
+    assert (made[SST] - expected[SST])[0].std() < truth[SST].diff("time").std()
+    filled = forecast.forecast(wet / "run", truth.fillna(271.5), "2001-01-28T00", 12).squeeze()
+    xr.testing.assert_equal(filled, made)
+
+
+def test_rain_is_never_fed_back_and_fuxi_keeps_it_as_an_input(wet):
+    run(train, TINY, "--arch fuxi --depths 1 --steps 1 --out fuxi --data", wet / "store")
+    store = Store(wet / "store")
+    past, rain = store.read(np.arange(4)[None]), [channel.name for channel in store.channels].index(RAIN)
+    wetter = past.index_fill(2, torch.tensor(rain), 0.01)
+    for folder, is_input in (wet / "run", False), ("fuxi", True):
+        net = model.load(folder)
+        assert torch.equal(*(step_once(net, x).nan_to_num() for x in (past, wetter))) != is_input
+
+
+def test_holes_stay_out_of_the_statistics_the_loss_and_the_scores(wet):
+    truth, store, net = wet_weather()[SST].astype(float), Store(wet / "store"), model.load(wet / "run")
+    column = [channel.name for channel in store.channels].index(SST)
+    assert np.allclose(everything(store)[:, column], truth, equal_nan=True, rtol=1e-5)
+    assert [net.mean[column].item(), net.std[column].item()] == pytest.approx(
+        [np.nanmean(truth[:96]), np.nanstd(truth[:96])]
+    )
+    frame = store.read(np.array([0]))
+    wrong = frame.clone()
+    wrong[:, column] += 2 * net.scale[column]
+    assert train.Loss(net, "rmse", [])(wrong, frame).item() == pytest.approx(0.1 * 2, abs=1e-4)
+    run(evaluate, wet / "run", "--lead-hours 6 --test 2001-01-28T00 --out scores")
+    scores = csv_scores("scores")
+    expected = area_mean((truth[109] - truth[108]) ** 2).item() ** 0.5
+    assert scores["persistence", SST, "", "global", "6", "rmse"] == pytest.approx(expected, rel=1e-3)
+    assert scores["run", SST, "", "global", "6", "rmse"] < expected
+    assert not xr.load_dataset("scores/scores.nc").non_finite_starts.any()
+
+
+def test_a_model_gains_rain_and_the_sea_by_fine_tuning_and_passes_them_on(trained, wet):
+    run(train, "--rollout 2:2 --steps 2 --out child --data", wet / "store", "--init-from", trained)
+    run(distill, "--teacher child --student-blocks 2 --steps 2 --out student")
+    made = forecast.forecast("student", wet_weather().drop_vars(RAIN), lead_hours=6)
+    assert log("child")[-1]["skipped"] == "0" and made[RAIN].notnull().all() and made[SST].isnull().any()
+
+
+def test_humidity_is_never_written_or_scored_negative():
+    humidity = (wet_weather()[RAIN].expand_dims(level=[850], axis=1)).assign_attrs(units="kg/kg")
+    convert(humidity.to_dataset(name="q"))
+    run(train, TINY, "--steps 1 --data store --out run")
+    assert step_once(model.load("run"), Store("store").read(np.arange(4)[None])).min() < 0
+    assert forecast.forecast("run", "store", lead_hours=6).specific_humidity.min() == 0
+    run(evaluate, "run --lead-hours 6 --test 2001-01-28T00")
+    scores = xr.load_dataset("run/scores/scores.nc")
+    assert (scores.bias_map.sel(model="run") + scores.truth_map).min() > -1e-9
+
+
 # ---- Forecasts and pictures
+
+
+@pytest.mark.parametrize(
+    ("latitude", "longitude"), [(40.7, -74.0), (51.5, -0.1), (-17.0, 179.9), (-17, -179.9), (90, 3)]
+)
+def test_places_are_interpolated_all_round_the_globe(latitude, longitude):
+    field = weather(grid=Grid.regular(32, 17))[MSL][0].astype(float)
+    along = [np.interp(longitude, field.longitude, row, period=360) for row in field.values]
+    assert forecast.at(field, latitude, longitude).item() == pytest.approx(np.interp(latitude, field.latitude, along))
+
+
+def test_a_table_of_places_has_an_ensembles_quantiles(ensemble, store):
+    flags = ensemble, store.path, "--lead-hours 12 --members 5 --out"
+    run(forecast, *flags, "f.nc")
+    for _ in "new", "replaced":
+        run(forecast, *flags, "f.csv --at Lima=-11.25,-78.75", Path('=São "Tomé", PT=0,0'))
+    with open("f.csv", encoding="utf-8") as file:
+        rows = {(row["place"], row["variable"], row["level"], row["lead_hours"]): row for row in csv.DictReader(file)}
+    row = rows["Lima", Z, "850", "12"]
+    members = xr.load_dataset("f.nc")[Z].sel(level=850, latitude=-11.25, longitude=281.25)[0, 1].values
+    assert (row["valid_time"], row["units"], len(rows)) == ("2001-01-31T06:00Z", "m2 s-2", 2 * 4 * 2)
+    expected = [members.mean(), *np.quantile(members, [0.1, 0.5, 0.9])]
+    assert [float(row[key]) for key in ("value", "q10", "q50", "q90")] == pytest.approx(expected, abs=0.01)
+    assert ('\'=São "Tomé", PT', MSL, "", "6") in rows
+    for words, cause in (
+        ("f.csv", "go together"),
+        ("f.csv --at Lima=-77,-12,1", "LAT,LON"),
+        ("f.csv --at X=91,0", "LAT"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            run(forecast, *flags, words)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # cfgrib's own use of xarray
+@pytest.mark.parametrize("folder", ["wet", "ensemble"])
+def test_grib_holds_the_netcdfs_values(folder, wet, request):
+    import cfgrib
+
+    checkpoint = wet / "run" if folder == "wet" else request.getfixturevalue(folder)
+    for name in "f.nc", "f.grib2", "f.grib2":
+        run(forecast, checkpoint, wet / "store", "--lead-hours 12 --out", name)
+    made = xr.load_dataset("f.nc").squeeze("time")
+    assert made.model == checkpoint.name and made.valid_time[1] == np.datetime64("2001-01-31T06")
+    read = {key: x for part in cfgrib.open_datasets("f.grib2", dict(indexpath="")) for key, x in part.items()}
+    names = dict(z=Z, t2m=T2M, msl=MSL) | (dict(tp=RAIN, sst=SST) if folder == "wet" else {})
+    assert set(read) == set(names)
+    for key, name in names.items():
+        ours, theirs = made[name], read[key].transpose("step", ...).sortby("latitude") / (1000 if key == "tp" else 1)
+        theirs = theirs.sortby("isobaricInhPa") if key == "z" else theirs
+        assert np.array_equal(theirs.valid_time, made.valid_time) and np.allclose(theirs.longitude, made.longitude)
+        assert np.allclose(theirs, ours, rtol=2e-7, atol=float(ours.max() - ours.min()) / 2**15, equal_nan=True)
+    Path("analysis.grib2").write_bytes(as_grib(weather()))
+    with pytest.raises(UserError, match="exists already"):
+        run(forecast, checkpoint, wet / "store", "--out analysis.grib2")
+
+
+@pytest.mark.skipif(not shutil.which("cdo"), reason="needs cdo")
+def test_cdo_lists_all_of_a_grib_forecast(wet):
+    run(forecast, wet / "run", wet / "store", "--lead-hours 12 --out f.grib2")
+    listing = subprocess.run(["cdo", "sinfon", "f.grib2"], capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"P16 +: (\w+)", listing) == ["z", "2t", "msl", "sst", "tp"]
+    assert "50000 to 85000" in listing and re.findall(r"2001-01-31 (\d\d)", listing) == ["00", "06"]
 
 
 @pytest.mark.parametrize("folder", ["trained", "trained_fuxi", "ensemble"])
@@ -1572,9 +1784,7 @@ def test_rmse_from_forecast_files_equals_evaluates(folder, request):
             "latitude",
             "longitude",
         )
-        error = made[[Z, MSL]] - truth.sel(time=made.time + made.prediction_timedelta).drop_vars(
-            ["time", "land_sea_mask"]
-        )
+        error = made[[Z, MSL]] - truth.sel(time=made.valid_time).drop_vars(["time", "land_sea_mask"])
         squares.append(area_mean((error.mean("number") if members else error) ** 2).isel(time=0))
     rmse, ours = (
         np.sqrt((squares[0] + squares[1]) / 2),
@@ -1683,6 +1893,9 @@ def drawn(monkeypatch, *words):
     """The figures that plot.py saves, by name."""
     figures = {}
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path: figures.update({path.stem: self}))
+    monkeypatch.setattr(
+        "matplotlib.animation.Animation.save", lambda self, *_, **__: vars(self).update(_draw_was_started=True)
+    )
     run(plot, *words)
     return figures
 
@@ -1704,13 +1917,58 @@ def test_plotted_scores_are_the_written_ones(trained, monkeypatch):
 
 
 def test_maps_have_north_up_and_east_right():
-    _, (axes,) = plot.panels([""], "")
+    _, (axes,) = drawing.panels([""], "")
     field = xr.zeros_like(weather()[MSL][0])
     field.loc[dict(latitude=45, longitude=270)] = 1
-    mesh = plot.draw_map(axes, field, REGIONS["global"], None)
-    row, column = np.argwhere(mesh.get_array() == 1)[0]
-    assert mesh.get_coordinates()[row : row + 2, column : column + 2].mean((0, 1)).tolist() == [-90, 45]
-    assert axes.get_ylim() == (-90, 90) and axes.get_xlim()[0] < axes.get_xlim()[1]
+    (peak,) = drawing.fill(axes, field, REGIONS["global"], dict(levels=[0.9, 1.1])).get_paths()
+    drawing.frame_map(axes, REGIONS["global"], earth=True)
+    assert peak.contains_point((-90, 45)) and (axes.get_xlim(), axes.get_ylim()) == ((-180, 180), (-90, 90))
+    coast = np.concatenate(axes.collections[-1].get_segments())
+    near = [np.hypot(*(coast - place).T).min() for place in [(18.5, -34.3), (-77.1, -12.1), (-30, 20), (20, 20)]]
+    assert max(near[:2]) < 1.5 and min(near[2:]) > 4  # Cape Town and Lima; the Atlantic and the Sahara
+
+
+def test_weather_maps_are_in_forecasters_units(wet, monkeypatch):
+    run(forecast, wet / "run", wet / "store", "--start 2001-01-28T00 --lead-hours 6 --out f.nc")
+    figure = drawn(monkeypatch, "f.nc --vars msl t2m tp")["forecast"]
+    maps, bars = figure.axes[:3], figure.axes[3:]
+    assert [axes.get_title() for axes in maps] == [f"{x}, +6 h: Sun 2001-01-28 06 UTC" for x in ("msl", "t2m", "tp")]
+    assert [axes.get_ylabel() for axes in bars] == ["hPa", "°C", "mm in 6 h"]
+    pressure, temperature, rain = (axes.collections[0] for axes in maps)
+    assert 985 < pressure.zmin < pressure.zmax < 1035 and -20 < temperature.zmin < temperature.zmax < 35
+    assert rain.zmax == pytest.approx(1000 * xr.load_dataset("f.nc")[RAIN].max(), rel=1e-4)
+    assert (pressure.extend, rain.extend) == ("both", "max") and "1008" in [text.get_text() for text in maps[0].texts]
+
+
+def test_an_ensembles_spread_as_pdf_and_its_meteograms(ensemble, store, monkeypatch):
+    run(forecast, ensemble, store.path, "--lead-hours 12 --members 3 --out f.nc")
+    run(plot, "f.nc --vars z500 --format pdf")
+    assert Path("f/spread.pdf").read_bytes().startswith(b"%PDF")
+    run(forecast, ensemble, store.path, "--lead-hours 12 --members 3 --out f.csv --at ../$a$=0,0 NA=45,90")
+    figures = drawn(monkeypatch, "f.csv --vars t2m")
+    expected = xr.load_dataset("f.nc")[T2M].sel(latitude=45, longitude=90).mean("number").squeeze() - 273.15
+    assert set(figures) == {"meteogram-a", "meteogram-NA"}
+    assert np.allclose(figures["meteogram-NA"].axes[0].lines[0].get_ydata(), expected, atol=1e-3)
+
+
+def test_runs_are_overlaid_and_their_settings_are_plain_json(trained, base_run, monkeypatch):
+    figure = drawn(monkeypatch, trained, base_run)["training"]
+    for folder in trained, base_run:
+        last = log(folder)[-1]
+        assert curve(figure, "loss", folder.name) == {int(last["step"]): float(last["val_loss"])}
+    settings = json.loads((trained / "settings.json").read_text())
+    assert [settings[key] for key in ("recipe", "lr", "steps", "depths")] == ["tuned", 3e-3, 40, [1, 4, 1, 4, 1]]
+
+
+def test_a_box_has_its_own_curves_or_says_that_they_are_global(trained, monkeypatch):
+    run(evaluate, trained, "--lead-hours 12 --region -30 10 -80 -40 --out scores")
+    figures, written = drawn(monkeypatch, "scores"), csv_scores("scores")
+    assert curve(figures["rmse"], "msl", "otter")[12] == pytest.approx(written["otter", MSL, "", "box", "12", "rmse"])
+    scores = xr.load_dataset("scores/scores.nc").sel(model="otter", shown="msl", lead_hours=12, wavenumber=2)
+    assert curve(figures["spectra"], "msl at 12 h", "otter")[2] == (scores.spectrum / scores.truth_spectrum).item()
+    assert (
+        "global, as this box was not scored" in drawn(monkeypatch, "scores --region 0 40 0 90")["rmse"].get_suptitle()
+    )
 
 
 def test_a_missing_extra_names_its_install_command(trained, monkeypatch):

@@ -24,12 +24,13 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, YEAR, Design, Forecaster, load, read_checkpoint, save, seed_from
+from model import BACKBONES, Design, Forecaster, load, read_checkpoint, save, seed_from
 from muon import Muon
 from support import cli, hardware, lineage, processes, runs, toy
 from support.cli import CHANCE, COUNT, REAL, SHARE, as_typed, flag_group, number
 from support.errors import LESS_MEMORY, UserError
-from support.periods import STEP, split, spread
+from support.grids import parse_region, weights_in
+from support.periods import split, spread
 from support.processes import RANK, WORLD
 from support.stats import fair_crps
 from support.variables import Channel, is_named, marked
@@ -73,6 +74,7 @@ class Settings:
 
     init_from: str | None = tuning(None, "start from this model, with its store and design", metavar="CHECKPOINT")
     rollout: tuple[int, int] = tuning((1, 1), "MIN:MAX; train on rollouts that grow so long", type=cli.rollout_range)
+    region: tuple[str, ...] = tuning((), "S N W E; give this box half of the loss's weight", nargs="+", metavar="X")
     ensemble: int = tuning(1, "train this many members on the fair CRPS", type=number(int, 2))
 
     recipe: str | None = network(None, "a set of defaults (paper; the demo uses tuned)", choices=("paper", "tuned"))
@@ -167,11 +169,16 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
 class Loss(nn.Module):
     """Each channel's area-weighted error, in standard deviations; then a weighted sum over channels."""
 
-    def __init__(self, model: Forecaster, kind: str, overrides: Sequence[str]) -> None:
+    def __init__(self, model: Forecaster, kind: str, overrides: Sequence[str], region: Sequence[str] = ()) -> None:
         super().__init__()
-        self.kind = kind
+        self.kind, self.holes = kind, model.holes
         self.scale = nn.Buffer(model.scale)
-        self.area = nn.Buffer(torch.tensor(model.grid.area(), dtype=torch.float32))
+        area = torch.tensor(model.grid.area(), dtype=torch.float32, device=model.device)
+        if region:
+            area = (area + area.new_tensor(weights_in(model.grid, parse_region(region)))) / 2
+        if self.holes is not None:
+            area = area * ~self.holes / (area * ~self.holes).mean((1, 2), keepdim=True)
+        self.area = nn.Buffer(area)
         weights = channel_weights(model.channels, overrides, model.backbone.equal_weights)
         self.weights = nn.Buffer(weights if kind in ("rmse", "crps") else weights / weights.sum())  # FuXi's are means
         self.to(model.device)
@@ -179,6 +186,7 @@ class Loss(nn.Module):
     def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:
         """`truth` is (B, C, H, W). An ensemble's forecast has each sample's M members in a row: (B x M, C, H, W)."""
         error = (forecast.unflatten(0, (len(truth), -1)) - truth[:, None]) / self.scale
+        error = error if self.holes is None else error.masked_fill(self.holes, 0)
         error = fair_crps(error) if self.kind in ("l1", "crps") else error.square().mean(1)
         error = (error * self.area).mean((2, 3))
         if self.kind == "rmse":
@@ -281,7 +289,7 @@ class Trainer:
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
         self.working = model if precision == torch.float32 else copy.deepcopy(model).place(device, settings.precision)
-        self.loss = Loss(model, settings.loss, settings.loss_weights)
+        self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
         self.optimisers = make_optimisers(model, settings, precision)
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
 
@@ -390,6 +398,7 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
         trainer.restore(out)
     else:
         trainer.save(out)  # so that --resume finds the run, however early it is killed
+        runs.describe(model, out)
 
     batches = store.batches(training_rows(model, store, settings), model.device)
     bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
@@ -465,15 +474,15 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
         periods = periods._replace(val=None)  # the default one is too short for a sample
     samples = store.samples(periods.train, history, ahead)
     steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
-    spanned = 1.05 * STEP * len(store.rows(periods.train))  # a year with a few gaps is a year
-    if not parent and spanned < YEAR:
-        design = replace(design, longest_wave=spanned, held_at=int(store.times[samples[len(samples) // 2]]))
+    design = lineage.fitted_to_data(design, store, periods.train, parent)
     check_memory(design, store, settings)
 
     torch.manual_seed(settings.seed)
     static = lineage.static_fields(store, parent)
     model = Forecaster(design, store.grid, store.channels, list(static))
     model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
+    if model.holes is not None:
+        model.holes.copy_(torch.from_numpy(store.holes))
     if not parent or not {*model.channels, *model.statics} <= {*parent.channels, *parent.statics}:
         mean, std = store.statistics(periods.train, model.static.numpy())
         for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from support.errors import UserError, first_line, listed
 from support.grids import Grid
 from support.periods import STEP, hours
-from support.variables import GRAVITY, VARIABLES, Channel, is_named
+from support.variables import GRAVITY, VARIABLES, Channel, is_accumulated, is_named
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
 AXES = {  # the names that they go by, where CF attributes do not tell
@@ -38,7 +38,6 @@ ALIASES = {  # other centres' names, and CF's for the same thing in other units
 ALIAS_OF = {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
 AT_HEIGHT = {("temperature", 2.0): "t2m", ("u_component_of_wind", 10.0): "u10", ("v_component_of_wind", 10.0): "v10"}
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
-ACCUMULATED = "cp", "lsp", "sf", "csf", "lsf", "e", "es", "pev", "ro", "sro", "ssro", "smlt", "ewss", "nsss"
 UNSTATED_UNITS = dict.fromkeys(["gh", "hgt", "zg", "geopotential_height", "orog", "orography"], "m")
 UNSTATED_UNITS |= {"relative_humidity": "1"}  # WeatherBench 2's. Other variables with no units have ERA5's
 # For each SI unit: other units, as `conversion` spells them, and the scale and shift from them.
@@ -54,7 +53,6 @@ UNITS: dict[str, dict[str, tuple[float, float]]] = {
     "m": {"m": (1, 0), "mm kgm-2 kg/m2": (1e-3, 0)},
     "1": {"1 (0-1) ~ - fraction dimensionless numeric proportion": (1, 0), "%": (0.01, 0)},
     "radians": {"radians radian rad": (1, 0), "degrees": (math.pi / 180, 0)},
-    "J m-2": {"jm-2 j/m2 wm-2s": (1, 0)},
 }
 SPELLINGS = {
     r"^(°|deg(rees?)?)[ _]?(?=[kc])": "", "kelvins?": "k", "celsius": "c", "met(er|re)s?": "m", "sec(ond)?s?": "s",
@@ -287,8 +285,7 @@ def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | N
         lengths = np.unique(np.diff(dataset[bounds].values) / np.timedelta64(1, "h"))
         ends_then = np.array_equal(dataset[bounds].values[..., 1], time.values)
         return lengths.item() if len(lengths) == 1 and ends_then else -1
-    energy = conversion(str(attrs.get("units")), "J m-2") and not key.lower().startswith("vi")  # those are integrals
-    return int(bool(marked or energy or name in ("total_precipitation_6hr", *ACCUMULATED)))
+    return int(bool(marked) or is_accumulated(name, str(attrs.get("units"))))
 
 
 def identify(key: str, attrs: dict[Any, Any], on_levels: bool, height: float = 0.0) -> str:
@@ -370,9 +367,9 @@ def pressures(levels: xr.Variable, source: str) -> list[float | None]:
     return (values * to_pascals[0] / 100).round(4).tolist()
 
 
-def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -> np.ndarray:
-    """Refuse values that cannot be their variable. Returns which (time, level) maps are free of NaN."""
-    low, high = values.min((2, 3)), values.max((2, 3))
+def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -> None:
+    """Refuse (time, level, latitude, longitude) values that cannot be their variable."""
+    low, high = np.fmin.reduce(values, (2, 3)), np.fmax.reduce(values, (2, 3))
     finite = np.isfinite(low) & np.isfinite(high)
     for i, channel in enumerate(channels):
         if channel.name not in VARIABLES or not finite[:, i].any():
@@ -392,4 +389,10 @@ def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -
         if wrong.any():
             span = f"{least[wrong][0]:.6g} to {most[wrong][0]:.6g} {channel.units}"
             raise UserError(f"{source}: {channel} runs from {span}, which it cannot; {hint}")
-    return finite
+
+
+def keep_names(fields: Sequence[Field], channels: Sequence[Channel]) -> None:
+    """Where a store or a model has a variable under its name in the files, leave it that name and its units."""
+    own = {channel.name for channel in channels} - set(VARIABLES)
+    for field in fields:
+        field.name = field.key if field.key in own else field.name

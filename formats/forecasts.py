@@ -1,16 +1,25 @@
-"""A forecast as CF netCDF, in WeatherBench's layout."""
+"""A forecast in WeatherBench's layout, and written a lead at a time as CF netCDF, GRIB 2 or a CSV of places."""
 
+import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from formats import grib
+from formats.scores import as_text
+from support.errors import UserError, first_line
 from support.grids import Grid
 from support.periods import dates
 from support.variables import VARIABLES, Channel
 
 LEAD = "prediction_timedelta"
+SUFFIXES = {".nc": "netcdf", ".nc4": "netcdf", ".grib2": "grib", ".grb2": "grib", ".grib": "grib", ".csv": "csv"}
+COLUMNS = ["place", "valid_time", "lead_hours", "variable", "level", "value", "units"]
+QUANTILES = {"q10": 0.1, "q25": 0.25, "q50": 0.5, "q75": 0.75, "q90": 0.9}
+Places = dict[str, tuple[float, float]]  # latitude and longitude, by name
 
 
 def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start: int, lead: int) -> xr.Dataset:
@@ -37,7 +46,89 @@ def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start
         "latitude": (grid.lat, dict(standard_name="latitude", units="degrees_north")),
         "longitude": (grid.lon, dict(standard_name="longitude", units="degrees_east")),
     }
-    return dataset.assign_coords({dim: (dim, *coord) for dim, coord in coords.items() if dim in dataset.dims})
+    dataset = dataset.assign_coords({dim: (dim, *coord) for dim, coord in coords.items() if dim in dataset.dims})
+    valid = dict(standard_name="time", units="hours since 1970-01-01", calendar="proleptic_gregorian")
+    return dataset.assign_coords(valid_time=(("time", LEAD), [[start + lead]], valid))
+
+
+def at(forecast: Any, latitude: float, longitude: float) -> Any:
+    """A dataset or one of its variables at a place, by bilinear interpolation. West may be negative.
+
+    Holes, such as the land in sea temperature, are passed over. Beyond the last row, that row is used.
+    """
+    if not (-90 <= latitude <= 90 and -180 <= longitude <= 360):
+        raise UserError(f"{latitude},{longitude} is not a latitude from -90 to 90 and a longitude from -180 to 360")
+    lat, lon = forecast.latitude.values, forecast.longitude.values
+    row, column = np.interp(latitude, lat, np.arange(len(lat))), (longitude - lon[0]) % 360 / 360 * len(lon)
+    rows, columns = np.minimum(int(row) + np.arange(2), len(lat) - 1), (int(column) + np.arange(2)) % len(lon)
+    weights = xr.DataArray(
+        np.outer([1 - row % 1, row % 1], [1 - column % 1, column % 1]), dims=("latitude", "longitude")
+    )
+    corners = forecast.isel(latitude=rows, longitude=columns)
+    point = corners.weighted(weights).mean(weights.dims, keep_attrs=True)
+    return point.assign_coords(latitude=latitude, longitude=longitude)
+
+
+def parse_places(words: Sequence[str]) -> Places:
+    places: Places = {}
+    for word in words:
+        name, _, where = word.rpartition("=")
+        try:
+            latitude, longitude = map(float, where.split(","))
+            if not name or name in places or not (-90 <= latitude <= 90 and -180 <= longitude <= 360):
+                raise ValueError
+        except ValueError:
+            raise UserError(
+                f"--at {word} is not a new NAME=LAT,LON in degrees, with south and west negative: Lima=-12.05,-77.04"
+            ) from None
+        places[name] = latitude, longitude
+    return places
+
+
+def channel_values(forecast: xr.Dataset) -> Iterator[tuple[Channel, xr.DataArray]]:
+    """Each variable at each of its levels."""
+    for name, variable in forecast.data_vars.items():
+        for level in variable.level.values.tolist() if "level" in variable.dims else [None]:
+            values = variable.sel(level=level) if level else variable
+            if not level or values.isel({LEAD: 0}, missing_dims="ignore").notnull().any():
+                yield Channel(str(name), level, variable.attrs.get("units", "")), values
+
+
+def write(parts: Iterator[xr.Dataset], path: Path, kind: str, places: Places) -> None:
+    if kind == "netcdf":
+        write_netcdf(parts, path)
+    elif kind == "csv":
+        write_places(parts, path, places)
+    else:
+        with path.open("wb") as file:
+            for part in parts:
+                for channel, values in channel_values(part):
+                    file.writelines(grib.messages(channel, values.squeeze(["time", LEAD]), part[LEAD].item()))
+
+
+def write_places(parts: Iterator[xr.Dataset], path: Path, places: Places) -> None:
+    """`value` is the members' mean. Only an ensemble has the quantiles."""
+    rows: list[dict[str, Any]] = []
+    for part in parts:
+        when = dict(valid_time=f"{dates(part.valid_time.item())}:00Z", lead_hours=part[LEAD].item())
+        about = dict(model=as_text(part.attrs["model"]), note=part.attrs.get("attribution", part.attrs["title"]))
+        for place, (latitude, longitude) in places.items():
+            for (name, level, units), values in channel_values(at(part, latitude, longitude)):
+                numbers = {"value": values.mean().item()}
+                if "number" in values.dims:
+                    numbers |= {key: np.quantile(values, share) for key, share in QUANTILES.items()}
+                row = dict(
+                    place=as_text(place),
+                    variable=as_text(name),
+                    level=level and f"{level:g}",
+                    units=units and as_text(units),
+                )
+                row |= {key: f"{number:.7g}" if np.isfinite(number) else "" for key, number in numbers.items()}
+                rows.append(row | when | dict(latitude=latitude, longitude=longitude) | about)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys([*COLUMNS, *rows[0]])))
+        writer.writeheader()
+        writer.writerows(sorted(rows, key=lambda row: row["place"]))
 
 
 def write_netcdf(parts: Iterator[xr.Dataset], path: Path) -> None:
@@ -51,14 +142,40 @@ def write_netcdf(parts: Iterator[xr.Dataset], path: Path) -> None:
         for name in first.data_vars:
             file[str(name)].set_var_chunk_cache(size=0)  # or written leads pile up in memory
         for i, part in enumerate(parts, 1):
-            file[LEAD][i] = part[LEAD].item()
+            file[LEAD][i], file["valid_time"][0, i] = part[LEAD].item(), part.valid_time.item()
             for name, variable in part.data_vars.items():
                 file[str(name)][:, i] = variable.values[:, 0]
 
 
-def is_forecast(path: Path) -> bool:
+def is_forecast(path: Path, kind: str) -> bool:
+    """Whether a file is one that `write` made."""
+    if kind == "grib":
+        return grib.is_ours(path)
+    if kind == "csv":
+        with path.open("rb") as file:
+            header = file.readline().strip()
+        return header.startswith(",".join(COLUMNS).encode()) and header.endswith(b"longitude,model,note")
     try:
         with xr.open_dataset(path, engine="netcdf4", decode_cf=False) as file:
             return str(file.attrs.get("source")).startswith("nanoOtter")
     except OSError:
         return False
+
+
+def read_places(path: Path) -> Any:
+    """A CSV of places as a pandas table."""
+    import pandas as pd
+
+    try:
+        table = pd.read_csv(path, dtype=dict(place=str, variable=str, units=str), keep_default_na=False, na_values=[""])
+        table = table.dropna(how="all").assign(place=lambda rows: rows.place.str.removeprefix("'"))
+        numbers = [name for name in ("level", "value", *QUANTILES) if name in COLUMNS or name in table]
+        table[numbers] = table[numbers].astype(float)
+        table["valid_time"] = pd.to_datetime(table.valid_time, format="ISO8601", utc=True).dt.tz_localize(None)
+        if table.empty or table[["place", "variable"]].isna().any(axis=None):
+            raise ValueError("a row has no place or variable")
+        return table.assign(units=table["units"].fillna(""))
+    except (ValueError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not a CSV as `forecast.py --at` writes it ({first_line(error)}); write it again"
+        ) from None

@@ -16,7 +16,12 @@ from support.periods import STEP, Period, dates, list_times, spread
 from support.variables import OTTER_LEVELS, VARIABLES, Channel, otter_channels
 
 BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
+Holes = Mapping[Channel, np.ndarray | None]
 PROBES = 32  # frames that must all have NaN before a channel is given up
+
+
+def holes_by_channel(channels: Sequence[Channel], holes: np.ndarray | None) -> Holes:
+    return {} if holes is None else {c: pattern for c, pattern in zip(channels, holes, strict=True) if pattern.any()}
 
 
 def regridder(source: Grid, target: Grid) -> Callable[[np.ndarray], np.ndarray]:
@@ -30,12 +35,20 @@ def regridder(source: Grid, target: Grid) -> Callable[[np.ndarray], np.ndarray]:
     old, new = (g.lon[0] + (np.arange(len(g.lon) + 1) - 0.5) * 360 / len(g.lon) for g in (source, target))
     overlaps = shared(source.edges(), target.edges()), np.sum([shared(old + lap, new) for lap in (-360, 0, 360)], 0)
     rows, columns = (overlap / overlap.sum(1, keepdims=True) for overlap in overlaps)
-    return lambda values: (rows @ values @ columns.T).astype(np.float32)
+
+    def regrid(values: np.ndarray) -> np.ndarray:
+        if not (holes := np.isnan(values)).any():
+            return (rows @ values @ columns.T).astype(np.float32)
+        share = rows @ ~holes @ columns.T  # a cell that is mostly holes is one
+        return (rows @ np.nan_to_num(values) @ columns.T / np.where(share > 0.499, share, np.nan)).astype(np.float32)
+
+    return regrid
 
 
 def disagree(a: np.ndarray, b: np.ndarray, packing: float) -> bool:
     """Whether two copies of a map differ by more than a file's `packing` step and the archive's 16 bits."""
-    return bool(np.abs(a - b).max() > packing + np.ptp(a) / 2**14 + 1e-6 * np.abs(a).max())
+    low, high = np.nanmin(a), np.nanmax(a)
+    return bool(np.nanmax(np.abs(a - b)) > packing + (high - low) / 2**14 + 1e-6 * max(-low, high))
 
 
 def is_running_total(hours: np.ndarray) -> bool:
@@ -58,10 +71,15 @@ def check_orientation(before: np.ndarray, frame: np.ndarray, channels: Sequence[
 
 
 class Reader:
-    """Merges fields into frames of some channels, on `grid` or, if that is None, on the one that they share."""
+    """Merges fields into frames of some channels, on `grid` or, if that is None, on the one that they share.
 
-    def __init__(self, fields: Sequence[Field], channels: Sequence[Channel], grid: Grid | None) -> None:
-        self.channels = list(channels)
+    A map with NaN counts as missing, unless its channel is in `holes`, with that pattern of NaN or with None for any.
+    """
+
+    def __init__(
+        self, fields: Sequence[Field], channels: Sequence[Channel], grid: Grid | None, holes: Holes | None = None
+    ) -> None:
+        self.channels, self.holes = list(channels), holes or {}
         column = {channel: i for i, channel in enumerate(channels)}
         self.uses: dict[Field, dict[int, int]] = {}  # a field's levels to their columns in a frame
         for field in fields:
@@ -88,15 +106,20 @@ class Reader:
         self.kept: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}  # a block that was read ahead of its turn
 
     def maps(self, field: Field, steps: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-        """A field's maps that are free of NaN, as (step, column, values)."""
+        """A field's maps that are not missing, as (step, column, values)."""
         levels, columns = list(self.uses[field]), list(self.uses[field].values())
         regrid = regridder(field.grid, self.grid)
         size = max(1, BLOCK_BYTES // (4 * len(levels) * math.prod(field.grid.shape)))
         for i in range(0, len(steps), size):
             part = steps[i : i + size]
             values = field.read(part, levels)
-            for t, level in np.argwhere(check_values(values, [self.channels[c] for c in columns], field.source)):
-                yield part[t], columns[level], regrid(values[t, level])
+            check_values(values, [self.channels[c] for c in columns], field.source)
+            for (t, level), finite in np.ndenumerate(np.isfinite(values).all((2, 3))):
+                channel = self.channels[columns[level]]
+                if finite or (channel in self.holes and np.isfinite(values[t, level]).any()):
+                    new, pattern = regrid(values[t, level]), self.holes.get(channel)
+                    if pattern is None or np.array_equal(~np.isfinite(new), pattern):
+                        yield part[t], columns[level], new
 
     def static(self) -> dict[Channel, np.ndarray]:
         """For a reader of static fields: each one's map, unless it has NaN."""
@@ -134,7 +157,7 @@ class Reader:
         return {c: t[(t % STEP == 0) & (period.holds(t) if period else True)] for c, t in held.items()}
 
     def read(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The frames at some sorted times, and which of their (time, channel) maps were found free of NaN."""
+        """The frames at some sorted times, and which of their (time, channel) maps were found."""
         if times.tobytes() in self.kept:
             return self.kept.pop(times.tobytes())
         summed = (times[:, None] - np.arange(STEP)).ravel()
@@ -182,8 +205,11 @@ class Reader:
                 found[row[when], column] = True
         return frames, found
 
-    def without_holes(self, times: np.ndarray, asked: bool) -> "Reader":
-        """A reader that leaves out the channels with NaN in all of a first block, and in frames from all over."""
+    def settle_holes(self, times: np.ndarray, asked: bool) -> "Reader":
+        """A reader for the channels with NaN in all of a first block, and in frames from all over the period.
+
+        If they were `asked` for and it is always in the same places, they keep those holes. If not, they are left out.
+        """
         first = self.blocks(times)[0]
         _, found = self.kept[first.tobytes()] = self.read(first)
         holed = [channel for channel, seen in zip(self.channels, found.T, strict=True) if not seen.any()]
@@ -191,9 +217,21 @@ class Reader:
             if holed:
                 _, (found,) = Reader(list(self.uses), holed, self.grid).read(np.array([when]))
                 holed = [channel for channel, seen in zip(holed, found, strict=True) if not seen]
-        leave_out(holed, asked, "it has NaN in every frame tried, from all over the period")
+        if holed and asked:
+            probe, patterns = Reader(list(self.uses), holed, self.grid, dict.fromkeys(holed)), []
+            for when in spread(times, PROBES):
+                (frame,), (found,) = probe.read(np.array([when]))
+                patterns += [np.isnan(frame)] if found.all() else []
+            if patterns and all(np.array_equal(pattern, patterns[0]) for pattern in patterns):
+                return Reader(list(self.uses), self.channels, self.grid, dict(zip(holed, patterns[0], strict=True)))
+        why = (
+            "it has NaN everywhere, or in changing places"
+            if asked
+            else "it has NaN in every frame; --vars can ask for it"
+        )
+        leave_out(holed, asked, why)
         if len(holed) == len(self.channels):
-            raise UserError("every variable has NaN in every frame; the model needs fields that cover the globe")
+            raise UserError("every variable has NaN in every frame; ask for those to keep with --vars")
         return Reader(list(self.uses), [c for c in self.channels if c not in holed], self.grid) if holed else self
 
     def check_joins(self, end: int, times: np.ndarray) -> None:

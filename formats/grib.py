@@ -1,15 +1,33 @@
-"""GRIB files. One pass sorts the messages into variables, and cfgrib opens each of those as a dataset."""
+"""GRIB files, in and out.
+
+To read one, a single pass sorts the messages into variables, and cfgrib opens each of those as a dataset.
+"""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from formats.fields import Field, Unusable, canonical, identify
 from support.errors import needs_extra
+from support.periods import STEP
+from support.variables import Channel
 
 SURFACES = "isobaricInhPa", "isobaricInPa", "surface", "meanSea", "heightAboveGround"
+PARAMETERS = {  # WMO's discipline, category and number; the type of surface, and its height
+    "geopotential": (0, 3, 4, 100, None), "specific_humidity": (0, 1, 0, 100, None),
+    "temperature": (0, 0, 0, 100, None), "u_component_of_wind": (0, 2, 2, 100, None),
+    "v_component_of_wind": (0, 2, 3, 100, None), "vertical_velocity": (0, 2, 8, 100, None),
+    "relative_humidity": (0, 1, 1, 100, None), "vorticity": (0, 2, 12, 100, None),
+    "2m_temperature": (0, 0, 0, 103, 2), "10m_u_component_of_wind": (0, 2, 2, 103, 10),
+    "10m_v_component_of_wind": (0, 2, 3, 103, 10), "mean_sea_level_pressure": (0, 3, 0, 101, None),
+    "sea_surface_temperature": (10, 3, 0, 1, None), "total_precipitation_6hr": (0, 1, 52, 1, None),
+}  # fmt: skip
+OURS = {"centre": 255, "subCentre": 0, "generatingProcessIdentifier": 79, "backgroundProcess": 84}  # no centre's
+MISSING = 9e30
 
 
 class Messages(dict):
@@ -68,3 +86,52 @@ def open_grib(path: Path, source: str) -> list[Field | Unusable]:
                 dataset[next(iter(dataset))].attrs["summed_hours"] = hours if hours and len(lengths) == 1 else -1
             found += canonical(dataset.assign_coords(expver=version), source)
     return found
+
+
+def messages(channel: Channel, values: xr.DataArray, lead: int) -> Iterator[bytes]:
+    """GRIB 2 of one lead of a channel, a message for each member; none, if WMO has no parameter for it."""
+    import eccodes
+
+    if channel.name not in PARAMETERS:
+        return
+    discipline, category, number, surface, height = PARAMETERS[channel.name]
+    lat, lon, start = values.latitude.values, values.longitude.values, values.time.values.astype("datetime64[h]").item()
+    regular, members = np.allclose(np.diff(lat), lat[1] - lat[0], atol=1e-3), values.sizes.get("number", 0)
+    rain = channel.name == "total_precipitation_6hr"
+    keys: dict[str, Any] = OURS | dict(tablesVersion=27, Ni=len(lon), Nj=len(lat))
+    keys |= dict(jDirectionIncrementInDegrees=np.ptp(lat) / (len(lat) - 1)) if regular else dict(N=len(lat) // 2)
+    keys |= dict(latitudeOfFirstGridPointInDegrees=lat[-1], latitudeOfLastGridPointInDegrees=lat[0])
+    keys |= dict(longitudeOfFirstGridPointInDegrees=lon[0], longitudeOfLastGridPointInDegrees=lon[-1])
+    keys |= dict(
+        iDirectionIncrementInDegrees=360 / len(lon), dataDate=int(f"{start:%Y%m%d}"), dataTime=100 * start.hour
+    )
+    keys |= dict(productDefinitionTemplateNumber=(11 if members else 8) if rain else (1 if members else 0))
+    keys |= dict(
+        significanceOfReferenceTime=1, typeOfProcessedData=4 if members else 1, productionStatusOfProcessedData=2
+    )
+    keys |= dict(typeOfGeneratingProcess=4 if members else 2, discipline=discipline)
+    keys |= dict(parameterCategory=category, parameterNumber=number, typeOfFirstFixedSurface=surface)
+    if place := round(100 * channel.level) if channel.level else height:
+        keys |= dict(scaleFactorOfFirstFixedSurface=0, scaledValueOfFirstFixedSurface=place)
+    keys |= dict(typeOfStatisticalProcessing=1, stepRange=f"{lead - STEP}-{lead}") if rain else dict(step=lead)
+    keys |= dict(bitsPerValue=16, missingValue=MISSING, bitmapPresent=int(values.isnull().any()))
+    maps = values.values.reshape(-1, len(lat), len(lon))[:, ::-1].astype(float) * (1000 if rain else 1)  # kg m-2
+    for member, field in enumerate(maps):
+        own = dict(typeOfEnsembleForecast=3, perturbationNumber=member, numberOfForecastsInEnsemble=members)
+        message = eccodes.codes_grib_new_from_samples("GRIB2" if regular else "regular_gg_sfc_grib2")
+        for key, value in ({"deleteLocalDefinition": 1} | keys | (own if members else {})).items():
+            eccodes.codes_set(message, key, value)
+        eccodes.codes_set_values(message, np.nan_to_num(field, nan=MISSING).ravel())
+        yield eccodes.codes_get_message(message)
+        eccodes.codes_release(message)
+
+
+def is_ours(path: Path) -> bool:
+    import cfgrib
+    import eccodes
+
+    try:
+        message = cfgrib.FileStream(str(path), errors="raise")[0]
+        return all(message.get(f"{key}:int") == value for key, value in OURS.items())
+    except (EOFError, eccodes.GribInternalError):
+        return False

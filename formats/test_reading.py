@@ -1,6 +1,7 @@
 """Tests of reading users' files, through `python data.py`: every form gives the same store, or a refusal."""
 
 import itertools
+import json
 import math
 import os
 import re
@@ -282,10 +283,32 @@ def test_gaps_and_nan_frames_are_printed_and_never_crossed(capsys):
 def test_a_channel_with_nan_in_every_frame(capsys):
     dataset = weather().assign(sst=lambda ds: ds[T2M].where(ds.land_sea_mask < 0.5))
     assert_holds(convert(dataset), weather())
-    assert "left out sst" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"sst.*NaN"):
-        convert(dataset, "--vars sst msl", name="asked")
-    assert not Path("asked").exists()
+    assert "left out sea_surface_temperature" in capsys.readouterr().out
+    assert json.loads(Path("store/meta.json").read_text())["format"] == 1
+    for holed in dataset.sst.where(dataset.sst > 280), np.nan * dataset.sst:
+        with pytest.raises(UserError, match=r"sea_surface_temperature.*NaN"):
+            convert(dataset.assign(sst=holed), "--vars sst msl", name="asked")
+        assert not Path("asked").exists()
+
+
+def test_holes_that_are_asked_for_survive_regridding_and_extending():
+    fine = weather(grid=Grid.regular(96, 49))[[T2M, MSL]]
+    fine["sst"] = xr.full_like(fine[T2M], 290).where(fine.longitude < 180)
+    fine.sst[6, 9:20, :20] = np.nan  # not its usual holes
+    convert(fine.isel(time=slice(4)), "--vars sst msl --grid 32x17")
+    store = convert(fine.isel(time=slice(4, None)), "--grid 32x17")
+    sea = everything(store)[:, 1]
+    assert len(sea) == 7 and np.allclose(sea[..., :16], 290) and np.isnan(sea[..., 17:]).all()
+    assert json.loads(Path("store/meta.json").read_text())["format"] == 2
+
+
+def test_a_store_with_a_variable_under_its_own_name_still_extends_and_forecasts():
+    dataset = weather(40)[[MSL]].rename({MSL: "psl"})
+    data.create_store(Path("store"), GRID, [Channel("psl", None, "Pa")], {})  # as the first release named it
+    data.append(Path("store"), [(hours(dataset.time.values[:30]), dataset.psl.values[:30, None])])
+    assert len(convert(dataset).times) == 40
+    run(train, TINY, "--data store --steps 1 --out run")
+    assert list(forecast.forecast("run", dataset, lead_hours=6)) == ["psl"]
 
 
 def test_a_constant_channel_trains():

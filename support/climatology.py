@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from data import Store
-from support.errors import size_text
+from support.errors import UserError, size_text
 from support.files import atomic
 from support.periods import STEP, Period, dates
 
@@ -96,3 +96,19 @@ class Climatology:
         if not self.seasonal:
             return torch.from_numpy(self.maps).expand(len(times), -1, -1, -1)
         return torch.from_numpy(np.stack([self.maps[:, hour, day] for hour, day in zip(*slots(times), strict=True)]))
+
+    def attributes(self) -> dict[str, str]:
+        return dict(climatology=self.kind, climatology_period=str(self.period))
+
+
+def climatology_for(store: Store, test: Period, lead_hours: int, given: Period | None) -> Climatology | None:
+    """The climatology of the `given` period, or the usual one; none, if the store has under a week to make it from."""
+    rows = climatology_rows(store, test, lead_hours, given)
+    if given and not len(rows):
+        raise UserError(
+            f"{store.path} has nothing of {given} outside the test period for a climatology; change --train"
+        )
+    if not given and len(rows) < 7 * 24 // STEP:
+        print("climatology: none, as the store has under a week outside the test period; ACC and activity are left out")
+        return None
+    return Climatology(store, rows, test)

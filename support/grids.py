@@ -19,6 +19,16 @@ REGIONS: dict[str, Box] = {
 }
 
 
+def parse_region(words: Sequence[str]) -> Box:
+    try:
+        south, north, west, east = REGIONS.get(" ".join(words)) or map(float, words)
+        if not (-90 <= south < north <= 90 and -360 <= min(west, east) <= max(west, east) <= 360):
+            raise ValueError
+    except ValueError:
+        raise UserError(f"--region takes SOUTH NORTH WEST EAST in degrees, or one of {', '.join(REGIONS)}") from None
+    return south, north, west, east if east > west else east + 360
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """A global latitude-longitude grid, in degrees."""
@@ -88,3 +98,10 @@ def harmonics(lat: np.ndarray, lon: np.ndarray, degree: int = 20) -> np.ndarray:
     for m in range(1, degree + 1):
         waves[m], waves[-m] = math.sqrt(2) * np.cos(m * angle), math.sqrt(2) * np.sin(m * angle)
     return np.stack([np.outer(p[abs(m), n], waves[m]) for n in range(degree + 1) for m in range(-n, n + 1)], -1)
+
+
+def weights_in(grid: Grid, box: Box) -> np.ndarray:
+    """Area weights, (latitude, longitude), that have mean 1 and are 0 outside a box."""
+    if not (inside := grid.inside(box)).any():
+        raise UserError(f"--region holds no point of the {grid} grid; choose a larger one")
+    return inside * grid.area() / (inside * grid.area()).mean()

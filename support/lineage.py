@@ -1,16 +1,17 @@
-"""What a child takes from its parent or teacher: periods, flags, a record and weights."""
+"""What a child takes from its parent or teacher: periods, flags, design, a record and weights."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from data import Store
-from model import Forecaster
+from model import BACKBONES, YEAR, Design, Forecaster
 from support.errors import UserError
-from support.periods import Period, Periods, split, within
+from support.periods import STEP, Period, Periods, split, within
 from support.record import Record
-from support.variables import Channel, is_named
+from support.variables import Channel, is_accumulated, is_named
 
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
 
@@ -65,6 +66,18 @@ def inherited_periods(
     if old_test and not old_test.overlaps(periods.train) and not old_test.overlaps(periods.val):
         return periods._replace(test=old_test)
     return periods
+
+
+def fitted_to_data(design: Design, store: Store, train: Period, parent: Forecaster | None) -> Design:
+    """The design, with what follows from the data. What a parent has learnt stays as it is."""
+    spanned = 1.05 * STEP * len(store.rows(train))  # a year with a few gaps is a year
+    if not parent and spanned < YEAR:
+        samples = store.samples(train, BACKBONES[design.arch].history, 1)
+        design = replace(design, longest_wave=spanned, held_at=int(store.times[samples[len(samples) // 2]]))
+    totals = [c.name for c in store.channels if is_accumulated(c.name, c.units) and not (parent and c in parent.inputs)]
+    if BACKBONES[design.arch].sees_totals or len(totals) == len(store.channels):
+        totals = []
+    return replace(design, output_only=tuple(totals), masked=store.holes is not None)
 
 
 def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.ndarray]:
@@ -123,5 +136,5 @@ def adapt(parent: Forecaster, model: Forecaster) -> None:
             if name.startswith("backbone"):
                 tensor.zero_()
             tensor.index_copy_(axis, to, source[name].index_select(axis, of))
-        elif name != "static" and name in source:  # a deterministic parent has no noise weights
+        elif name not in ("static", "holes") and name in source:  # a deterministic parent has no noise weights
             tensor.copy_(source[name])

@@ -3,12 +3,12 @@
 import importlib
 import sys
 
-from forecast import forecast
+from forecast import at, forecast
 from model import Design, load
 from support.cli import command
 from support.errors import UserError
 
-__all__ = ["Design", "UserError", "forecast", "load"]
+__all__ = ["Design", "UserError", "at", "forecast", "load"]
 SCRIPTS = "data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"
 
 

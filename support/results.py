@@ -11,31 +11,61 @@ import xarray as xr
 
 from formats.scores import write_csv
 from support.files import atomic
-from support.variables import marked
+from support.stats import FEWEST_STARTS
+from support.variables import BASELINES, marked
 
+Row = tuple[str, Iterable[str]]
 RESULTS = "scores.nc", "scores.csv", "plots"
 PRINTED_LEADS = 6, 24, 72, 120, 240
 
 
-def table(title: str, columns: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]], names: Iterable[str]) -> str:
+def table(title: str, columns: Iterable[str], rows: Iterable[Row], names: Iterable[str], cell_width: int = 12) -> str:
     width = max(map(len, names)) + 4
-    lines = (f"{head:{width}}" + "".join(f"{cell:>12}" for cell in cells) for head, cells in [("", columns), *rows])
+    lines = (f"{head:{width}}" + "".join(f"{x:>{cell_width}}" for x in cells) for head, cells in [("", columns), *rows])
     return "\n".join(["", title, *(line.rstrip() for line in lines)])
 
 
-def score_table(scores: xr.Dataset, metric: str) -> str:
-    """A global score for the shown channels at a few leads."""
+def printed(scores: xr.Dataset) -> xr.Dataset:
+    """The scores at a few leads, in the box if there is one and otherwise global."""
     every = scores.lead_hours.values.tolist()
     leads = sorted({lead for lead in (*PRINTED_LEADS, every[-1]) if lead in every})
+    return scores.sel(region="box" if "box" in scores.region else "global", lead_hours=leads)
+
+
+def score_table(scores: xr.Dataset, metric: str) -> str:
     names = [n for n in scores.model.values if metric == "rmse" or scores[metric].sel(model=n).notnull().any()]
-    rows: list[tuple[str, Iterable[str]]] = []
+    rows: list[Row] = []
     for channel in scores.shown.values:
-        own = scores.sel(channel=channel, region="global", lead_hours=leads)
+        own = scores.sel(channel=channel)
         truth = f"mean {own.truth_mean.values[0]:.6g}, standard deviation {own.truth_std.values[0]:.5g}"
         rows.append((f"{channel} in {own['units'].item()} (truth: {truth})", []))
         rows += [(f"  {name}", [f"{x:.5g}" for x in own[metric].sel(model=name).values]) for name in names]
-    title = marked(f"global {metric.upper()}", scores.synthetic)
-    return table(title, [f"{lead} h" for lead in leads], rows, scores.model.values)
+    title = marked(f"{scores.region.item()} {metric.upper()}", scores.synthetic)
+    return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values)
+
+
+def difference_table(scores: xr.Dataset) -> str:
+    first, *others = [name for name in scores.model.values if name not in BASELINES]
+    rows: list[Row] = []
+    for channel in scores.shown.values:
+        rows.append((f"{channel} in {scores['units'].sel(channel=channel).item()}", []))
+        for name in others:
+            own = scores.sel(shown=channel, model=name)
+            cells = [f"{x:+.3g}" for x in own.difference.values]
+            if "difference_high" in own:
+                margins = (own.difference_high - own.difference).values
+                cells = [f"{cell} ± {margin:.2g}" for cell, margin in zip(cells, margins, strict=True)]
+            rows.append((f"  {name}", cells))
+    title = f"{scores.region.item()} RMSE less that of {first}\n"
+    if "difference_high" in scores:
+        title += (
+            "The 95% interval covers the luck of these starts. It does not cover the seed: compare several of those."
+        )
+    else:
+        title += (
+            f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
+        )
+    return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
 
 
 def skill_table(scores: xr.Dataset) -> str:
@@ -56,7 +86,9 @@ def skill_table(scores: xr.Dataset) -> str:
 
 def report(scores: xr.Dataset, metric: str | None) -> None:
     for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
-        print(score_table(scores, name))
+        print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
+    if "difference" in scores:
+        print(difference_table(printed(scores)))
     if "skill" in scores:
         print(skill_table(scores))
     for name, broken in zip(scores.model.values, scores.non_finite_starts.values, strict=True):

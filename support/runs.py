@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ def newest_run(students: bool = True) -> str:
             print(f"using the newest finished run, {file.parent}")
             return str(file.parent)
     raise UserError(f"there is no finished run in {RUNS}/; run train.py first, or name a checkpoint")
+
+
+def run_name(checkpoint: str | Path) -> str:
+    path = Path(checkpoint).resolve()
+    return (path if path.is_dir() else path.parent).name
 
 
 def new_folder() -> str:
@@ -65,6 +71,16 @@ def has_begun(out: str, resume: bool) -> bool:
 def kept(settings: Any) -> dict[str, Any]:
     """The settings that define a run, and go into its record."""
     return {name: value for name, value in vars(settings).items() if name not in FREE_ON_RESUME}
+
+
+def describe(model: Forecaster, out: Path) -> None:
+    """Write settings.json, for people and scripts. nanoOtter itself reads only the checkpoint."""
+    if RANK == 0:
+        record = model.record.to_plain()
+        design = {name: value for name, value in vars(model.design).items() if name in record["settings"]}
+        about = {key: record[key] for key in ("store", "periods", "source", "steps")} | dict(parameters=model.size())
+        with atomic(out / "settings.json") as partial:
+            partial.write_text(json.dumps(record["settings"] | design | about, indent=2) + "\n")
 
 
 def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:

@@ -1,6 +1,15 @@
-"""Statistics that training and scoring share."""
+"""The fair CRPS, which training and scoring share, and whether a difference between models is more than noise."""
 
+import numpy as np
+import xarray as xr
 from torch import Tensor
+
+from support.variables import BASELINES
+
+BLOCKS = 8  # so that each is weeks long, as spells of weather are
+STUDENT_T = 2.365  # its 97.5% point, for BLOCKS - 1 degrees of freedom
+FEWEST_STARTS = 240  # with fewer, a block is too short for the interval to hold
+RESAMPLES = 1000
 
 
 def fair_crps(errors: Tensor) -> Tensor:
@@ -10,3 +19,30 @@ def fair_crps(errors: Tensor) -> Tensor:
     for i in range(1, members):
         score = score - (errors[:, :i] - errors[:, i : i + 1]).abs().sum(1) / (members * (members - 1))
     return score
+
+
+def bootstrap_weights(starts: int) -> np.ndarray:
+    """(RESAMPLES, starts): each row draws blocks of consecutive starts, which wrap round, and sums to 1."""
+    firsts = np.random.default_rng(0).integers(starts, size=(RESAMPLES, BLOCKS, 1))
+    drawn = ((firsts + np.arange(starts // BLOCKS)) % starts).reshape(RESAMPLES, -1)
+    return np.stack([np.bincount(row, minlength=starts) for row in drawn]) / drawn.shape[1]
+
+
+def differences(mse: xr.DataArray) -> dict[str, xr.DataArray]:
+    """Each model's RMSE less the first's, from their mean squared errors by start; and the ends of its 95% interval.
+
+    The bootstrap is paired: all models get the same resampled starts.
+    """
+    mse = mse.drop_sel(model=list(BASELINES), errors="ignore")
+    if mse.sizes["model"] < 2:
+        return {}
+
+    def difference(mean: xr.DataArray) -> xr.DataArray:
+        return mean[dict(model=slice(1, None))] ** 0.5 - mean.isel(model=0, drop=True) ** 0.5
+
+    result = difference(mse.mean("start", skipna=False))
+    if mse.sizes["start"] < FEWEST_STARTS:
+        return dict(difference=result)
+    weights = xr.DataArray(bootstrap_weights(mse.sizes["start"]), dims=("resample", "start"))
+    margin = STUDENT_T * difference(xr.dot(mse, weights, optimize=True)).std("resample", skipna=False)
+    return dict(difference=result, difference_low=result - margin, difference_high=result + margin)

@@ -32,6 +32,7 @@ GRID = Grid.regular(32, 17)
 TINY = "--dim 16 --heads 2 --depths 1 1 1 --batch-size 2 --accum 1 --lr 3e-3 --val-every 1000"
 CPU = "--device cpu"
 Z, T2M, MSL = "geopotential", "2m_temperature", "mean_sea_level_pressure"
+RAIN, SST = "total_precipitation_6hr", "sea_surface_temperature"
 COMMIT = "c0ffee" * 6 + "c0ff"
 OPEN_DATA_NAMES = {
     Z: "gh", "temperature": "t", "specific_humidity": "q", "u_component_of_wind": "u", "v_component_of_wind": "v",
@@ -93,6 +94,14 @@ def weather(frames=8, start="2001-01-01", every=6, grid=GRID, seed=0):
     }
     coords = dict(time=times.astype("datetime64[ns]"), level=[500, 850], latitude=grid.lat, longitude=grid.lon)
     return xr.Dataset(variables, coords).astype(np.float32)
+
+
+def wet_weather():
+    """With rain where the pressure is low, and a sea temperature that has holes on land."""
+    dataset = weather(120)
+    dataset[RAIN] = ((100800 - dataset[MSL]).clip(0) / 1e5).assign_attrs(units="m")
+    dataset[SST] = (dataset[T2M] / 3 + 195).where(dataset.land_sea_mask < 0.5).assign_attrs(units="K")
+    return dataset
 
 
 def as_grib(dataset):
@@ -188,6 +197,17 @@ def trained_fuxi(store):
 def ensemble(trained):
     run(train, CPU, "--ensemble 2 --steps 4 --init-from", trained, "--out", trained.parent / "ensemble")
     return trained.parent / "ensemble"
+
+
+@pytest.fixture(scope="session")
+def wet(tmp_path_factory):
+    """A folder with the `store` of `wet_weather`, and a `run` on it."""
+    folder = tmp_path_factory.mktemp("wet")
+    files = write_files(wet_weather(), folder / "files")
+    run(data, files, "--vars z t2m msl tp sst lsm --out", folder / "store")
+    flags = "--recipe tuned --steps 60 --lr 1e-2 --loss-weights tp=1 --data", folder / "store"
+    run(train, TINY, CPU, *flags, "--out", folder / "run")
+    return folder
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The variables that nanoOtter knows by name, and channels: a variable at a level."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ VARIABLES = {  # by WeatherBench name, in the order of a store's channels
     "10m_u_component_of_wind": Variable("u10", "m s-1", "surface", -150, 150),
     "10m_v_component_of_wind": Variable("v10", "m s-1", "surface", -150, 150),
     "mean_sea_level_pressure": Variable("msl", "Pa", "surface", 8e4, 1.2e5, "air_pressure_at_mean_sea_level"),
+    "sea_surface_temperature": Variable("sst", "K", "surface", 200, 340, "sea_surface_temperature"),
     "total_precipitation_6hr": Variable("tp", "m", "surface", -0.01, 2),
     "land_sea_mask": Variable("lsm", "1", "static", -0.01, 1.01, "land_binary_mask"),
     "geopotential_at_surface": Variable("z", "m2 s-2", "static", -1e4, 1e5, "surface_geopotential"),
@@ -51,12 +53,21 @@ HEADLINE = [
     ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
     ("mean_sea_level_pressure", None), ("10m_u_component_of_wind", None), ("10m_v_component_of_wind", None),
 ]  # fmt: skip
+PRECIPITATION = "total_precipitation_6hr", "cp", "lsp", "sf", "csf", "lsf"
+ACCUMULATED = *PRECIPITATION, "e", "es", "pev", "ro", "sro", "ssro", "smlt", "ewss", "nsss"  # and all fluxes of energy
+NEVER_NEGATIVE = *PRECIPITATION, "specific_humidity", "relative_humidity"
 FEW = 12  # with no more channels than this, all are shown
 
 
 def is_named(name: str, asked: str) -> bool:
     """Whether `asked` is the long or the short name of the variable `name`."""
     return asked.lower() in (name.lower(), VARIABLES[name].short if name in VARIABLES else None)
+
+
+def is_accumulated(name: str, units: str) -> bool:
+    """Whether ERA5 gives a variable as a total over time. Its vertical integrals, vi..., are in J m-2 too."""
+    energy = re.sub(r"[\s*^_.]", "", units).lower() in ("jm-2", "j/m2", "wm-2s") and not name.lower().startswith("vi")
+    return energy or name in ACCUMULATED or name.endswith("_6hr")
 
 
 class Channel(NamedTuple):
