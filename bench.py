@@ -186,9 +186,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             columns["baseline"] = measure(store, settings, plain=True)
             gc.collect()
         columns["nanoOtter"] = measure(store, settings, plain=False)
-        loader = (
-            f"loader: {loader_rate(store, device, settings.batch_size, cold=False):.0f} samples/s from the page cache"
-        )
+        warm = loader_rate(store, device, settings.batch_size, cold=False)
+        loader = f"loader: {warm:.0f} samples/s from the page cache"
         if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
             loader += f", {loader_rate(store, device, settings.batch_size, cold=True):.0f} with a cold cache"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -126,22 +126,20 @@ class Scorer:
         maps, spectra = self.maps.cpu().numpy() / len(starts), self.spectra.cpu().numpy() / len(starts)
         truth, truth_square = mean["truth"][:, 0], mean["truth_square"][:, 0]
         place = "shown", "latitude", "longitude"
-        variables = (
-            {
-                name: (("lead_hours", "model", "channel", "region"), values)
-                for name, values in metrics.items()
-                if name == "rmse" or not np.isnan(values).all()  # some need an ensemble, or a climatology
-            }
-            | dict(
-                truth_mean=(("lead_hours", "channel", "region"), truth),
-                truth_std=(("lead_hours", "channel", "region"), np.sqrt((truth_square - truth**2).clip(0))),
-                non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
-                mse=(("lead_hours", "model", "start", "shown", "region"), [np.hstack(x) for x in self.by_start]),
-                bias_map=(("lead_hours", "model", *place), (maps[:, :-1] - maps[:, -1:]).astype(np.float32)),
-                truth_map=(("lead_hours", *place), maps[:, -1].astype(np.float32)),
-                spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
-                truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
-            )
+        variables: dict[str, tuple] = {
+            name: (("lead_hours", "model", "channel", "region"), values)
+            for name, values in metrics.items()
+            if name == "rmse" or not np.isnan(values).all()  # some need an ensemble, or a climatology
+        }
+        variables |= dict(
+            truth_mean=(("lead_hours", "channel", "region"), truth),
+            truth_std=(("lead_hours", "channel", "region"), np.sqrt((truth_square - truth**2).clip(0))),
+            non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
+            mse=(("lead_hours", "model", "start", "shown", "region"), [np.hstack(x) for x in self.by_start]),
+            bias_map=(("lead_hours", "model", *place), (maps[:, :-1] - maps[:, -1:]).astype(np.float32)),
+            truth_map=(("lead_hours", *place), maps[:, -1].astype(np.float32)),
+            spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
+            truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )
         names = np.array(labels(self.channels))
         coords = dict(

@@ -114,9 +114,8 @@ def initial_frames(
     else:
         paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
         if paths == ["ecmwf"]:
-            files, time = OpenData(model.inputs, mirror).history(
-                model.history, None if start is None else parse_start(start)
-            )
+            asked = None if start is None else parse_start(start)
+            files, time = OpenData(model.inputs, mirror).history(model.history, asked)
             paths, start = list(files), str(dates(time))
         elif paths == ["weatherbench2"] and start is None:
             raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
@@ -218,9 +217,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
-    add(
-        "--at", nargs="+", action="extend", metavar="NAME=LAT,LON", help="places for a CSV; south and west are negative"
-    )
+    add("--at", nargs="+", action="extend", metavar="NAME=LAT,LON", help="places for a CSV; west is negative")
     add("--out", type=Path, metavar="FILE", help=".nc, .grib2 or .csv; replaces only a forecast (forecasts/START.nc)")
     args = parser.parse_args(argv)
 

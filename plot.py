@@ -43,6 +43,7 @@ from support.variables import BASELINES, SYNTHETIC, Channel, is_named, labels, m
 
 Picture = tuple[str, Any]  # a name, and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
+CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
 PRESSURE = "mean_sea_level_pressure"
 
 
@@ -299,7 +300,7 @@ class WeatherMaps:
             f"{forecast.attrs.get('model', 'Forecast')}, from {title_time(forecast.time)}", not self.earth
         )
         if "attribution" in forecast.attrs:
-            self.heading += "\nBased on ECMWF's open data (CC BY 4.0)"
+            self.heading += CREDIT
         pressure = next((channel for channel in every if channel.name == PRESSURE), None)
         self.pressure = None if pressure is None else self.mean(pressure)
 
@@ -368,12 +369,13 @@ def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
         series = {
             Channel(name, None if np.isnan(level) else level, units): own.sort_values("valid_time")
             for (name, level, units), own in rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
+            if own.value.notna().any()  # the sea has no temperature inland
         }
         every = list(series)
         picks = chosen(every, asked)
         heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")
-        if "note" in rows and "ECMWF" in str(rows.note.iloc[0]):
-            heading += "\nBased on ECMWF's open data (CC BY 4.0)"
+        note = str(rows.note.iloc[0]) if "note" in rows else ""
+        heading = marked(heading, note == SYNTHETIC) + (CREDIT if "ECMWF" in note else "")
         figure, axes = panels([labels(every)[i] for i in picks], heading, 1, (8, 1.6))
         for ax, channel in zip(axes, [every[i] for i in picks], strict=True):
             own, data = look(channel.name, channel.units), series[channel]

@@ -243,9 +243,7 @@ def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> None
     initial, ours = (frame[columns] for frame in forecast_from(model, era5, start, 24 // STEP))
     difference, change = rms(model, ours - theirs, columns), rms(model, theirs - initial, columns)
     limit = MEMBER_TOLERANCE if model.design.dropout_ensemble else TOLERANCE
-    result = (
-        f"differs from the reference by {difference:.2g} standard deviations, {difference / change:.1%} of the change"
-    )
+    result = f"differs from the reference by {difference:.2g} deviations, {difference / change:.1%} of the change"
     if not difference <= limit * change:
         raise UserError(
             f"the 24 h forecast {result}, where {limit:.0%} is allowed; nothing was saved. Is --era5 their ERA5?"

@@ -706,6 +706,16 @@ def test_children_keep_static_fields_that_their_store_lacks(trained):
     assert not store.statics and same_weights("child", trained) and same_weights("student", trained)
 
 
+def test_a_region_has_half_of_the_loss(trained):
+    truth = torch.zeros(1, 2, 17, 32)
+    wrong = torch.tensor((GRID.lat[:, None] >= 45) & (GRID.lon <= 90)).float().expand_as(truth)
+    share = (wrong[0, 0].numpy() * GRID.area()).mean()
+    assert train.Loss(small(), "l1", [], ["45", "90", "0", "90"])(wrong, truth).item() == pytest.approx((1 + share) / 2)
+    for name, flags in dict(plain="", boxed="--region -30 10 -80 -40").items():
+        run(train, flags, "--steps 1 --out", name, "--init-from", trained)
+    assert not same_weights("plain", "boxed")
+
+
 def test_children_inherit_the_schedule(store):
     run(train, TINY, "--recipe tuned --steps 10 --warmup 4 --final-lr 0.5 --out parent --data", store.path)
     run(distill, "--teacher parent --student-blocks 1 --recipe scratch --out student")
@@ -1936,7 +1946,7 @@ def test_weather_maps_are_in_forecasters_units(wet, monkeypatch):
     assert [axes.get_ylabel() for axes in bars] == ["hPa", "°C", "mm in 6 h"]
     pressure, temperature, rain = (axes.collections[0] for axes in maps)
     assert 985 < pressure.zmin < pressure.zmax < 1035 and -20 < temperature.zmin < temperature.zmax < 35
-    assert rain.zmax == pytest.approx(1000 * xr.load_dataset("f.nc")[RAIN].max(), rel=1e-4)
+    assert rain.zmax == pytest.approx(1000 * xr.load_dataset("f.nc")[RAIN].max().item(), rel=1e-4)
     assert (pressure.extend, rain.extend) == ("both", "max") and "1008" in [text.get_text() for text in maps[0].texts]
 
 

@@ -394,7 +394,6 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
     compiled = trainer.working.speed_up(settings.compile, passes, settings.batch_size * settings.ensemble)
     announce(trainer.working, store, settings, compiled)
     if first:
-        print(f"resuming from step {first}", flush=True)
         trainer.restore(out)
     else:
         trainer.save(out)  # so that --resume finds the run, however early it is killed
@@ -467,9 +466,10 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
     history, ahead = BACKBONES[design.arch].history, settings.rollout[1]
     train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
-    periods = (
-        lineage.inherited_periods(parent, store, train, val, ahead > 1) if parent else split(store.times, train, val)
-    )
+    if parent:
+        periods = lineage.inherited_periods(parent, store, train, val, rollouts=ahead > 1)
+    else:
+        periods = split(store.times, train, val)
     if not val and periods.val and not len(store.unbroken(store.rows(periods.val)[:-ahead], history - 1, ahead)):
         periods = periods._replace(val=None)  # the default one is too short for a sample
     samples = store.samples(periods.train, history, ahead)

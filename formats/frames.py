@@ -224,11 +224,7 @@ class Reader:
                 patterns += [np.isnan(frame)] if found.all() else []
             if patterns and all(np.array_equal(pattern, patterns[0]) for pattern in patterns):
                 return Reader(list(self.uses), self.channels, self.grid, dict(zip(holed, patterns[0], strict=True)))
-        why = (
-            "it has NaN everywhere, or in changing places"
-            if asked
-            else "it has NaN in every frame; --vars can ask for it"
-        )
+        why = "it has NaN everywhere, or in changing places" if asked else "it has NaN; --vars can ask for it"
         leave_out(holed, asked, why)
         if len(holed) == len(self.channels):
             raise UserError("every variable has NaN in every frame; ask for those to keep with --vars")

@@ -28,9 +28,10 @@ def open_forecast(path: Path) -> xr.Dataset:
     """With the axes time, lead (in hours) and number."""
     if path.suffix.lower() in (".grib2", ".grib", ".csv"):
         raise UserError(f"{path} cannot be scored; write the forecast as netCDF")
-    raw = (
-        open_zarr(str(path)) if path.is_dir() else xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
-    )
+    if path.is_dir():
+        raw = open_zarr(str(path))
+    else:
+        raw = xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
     dataset = xr.decode_cf(raw.drop_vars("valid_time", errors="ignore"), decode_timedelta=True)
     dataset = dataset.rename({old: new for old, new in AXES.items() if old in dataset.dims or old in dataset.coords})
     if "time" not in dataset.coords or "lead" not in dataset.coords or dataset.lead.dtype.kind != "m":

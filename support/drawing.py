@@ -91,7 +91,8 @@ def colour_scale(values: xr.DataArray, look: Look, centred: bool = False) -> dic
     if centred:
         low, high = -max(-low, high), max(-low, high)
     levels = MaxNLocator(16, steps=[1, 2, 4, 5, 10], symmetric=centred).tick_values(low, high)
-    return dict(levels=levels, cmap="RdBu_r" if centred else look.colours, extend="both")
+    colours = colormaps["RdBu_r" if centred else look.colours](np.linspace(0, 1, len(levels) + 1))
+    return dict(levels=levels, colors=0.75 * colours + 0.25, extend="both")  # paler, so that lines stand out
 
 
 @cache
@@ -140,7 +141,7 @@ def frame_map(axes: Any, box: Box, earth: bool) -> None:
     from matplotlib.collections import LineCollection
 
     if earth:  # the toy planet has no coasts
-        axes.add_collection(LineCollection(coasts(box[3] - box[2] < 150), colors="0.15", linewidths=0.5, zorder=3))
+        axes.add_collection(LineCollection(coasts(box[3] - box[2] < 150), colors="darkgreen", linewidths=0.7, zorder=3))
     axes.set(aspect=aspect(box), xlim=west_and_east(box), ylim=box[:2])
     axes.xaxis.set_major_formatter(lambda x, _: f"{abs((x + 180) % 360 - 180):g}°{'E' if x % 360 < 180 else 'W'}")
     axes.yaxis.set_major_formatter(lambda y, _: f"{abs(y):g}°{'S' if y < 0 else 'N'}")

@@ -102,6 +102,7 @@ def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
     if not store.holds(model.record.periods.train, model.record.fingerprint):
         raise UserError(f"{store.path} is not the store that {out} began with; name that one with --data")
     model.record.store = str(store.path.resolve())
+    print(f"resuming from step {model.record.step}", flush=True)
     return model, store, settings
 
 
