@@ -81,7 +81,7 @@ def training(runs: Sequence[Path]) -> Any:
         curve = {key: np.array(points, float).reshape(-1, 2).T for key, points in curves.items()}
         losses.plot(*curve["loss"], color=f"C{i}", lw=0.6, alpha=0.5, gid="guide")
         losses.plot(*curve["val_loss"], "o-", color=f"C{i}", label=name)
-        losses.plot(*curve["val_persistence"], label="persistence, on validation", **BASELINE_STYLES["persistence"])
+        losses.plot(*curve["val_persistence"], "_--", color="0.45", label="persistence, on validation")
         rates.plot(*curve["lr"], color=f"C{i}", gid="guide")
     losses.set(xlabel="step", ylabel="weighted error (standard deviations)")
     logarithmic(losses, "y")
@@ -336,7 +336,8 @@ class WeatherMaps:
     def animation(self) -> Any:
         from matplotlib.animation import FuncAnimation
 
-        figure, axes = panels([""] * len(self.channels), self.heading, size=map_size(self.box, 5))
+        heading = self.heading + (f"\nMean of {self.members} members" if self.members else "")
+        figure, axes = panels([""] * len(self.channels), heading, size=map_size(self.box, 5))
         layers, drawn = [], []
         for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
             field, own = self.mean(channel), look(channel.name, channel.units)

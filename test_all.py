@@ -1961,6 +1961,19 @@ def test_an_ensembles_spread_as_pdf_and_its_meteograms(ensemble, store, monkeypa
     assert np.allclose(figures["meteogram-NA"].axes[0].lines[0].get_ydata(), expected, atol=1e-3)
 
 
+def test_a_table_of_places_as_a_spreadsheet_saves_it(monkeypatch):
+    rows = (
+        "Place; Valid time;lead_hours;variable;level;value;units",
+        f"Köln;2026-01-01 06:00;6;{T2M};;283,15;K",
+        ";;;;;;",
+    )
+    Path("places.csv").write_text("\r\n".join(rows), "utf-8-sig")
+    assert drawn(monkeypatch, "places.csv")["meteogram-Köln"].axes[0].lines[0].get_ydata() == pytest.approx([10])
+    Path("places.csv").write_text("\n".join(rows).replace("283,15", "1,283"), "utf-8")
+    with pytest.raises(UserError, match="decimals or thousands"):
+        run(plot, "places.csv")
+
+
 def test_runs_are_overlaid_and_their_settings_are_plain_json(trained, base_run, monkeypatch):
     figure = drawn(monkeypatch, trained, base_run)["training"]
     for folder in trained, base_run:

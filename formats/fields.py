@@ -393,6 +393,7 @@ def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -
 
 def keep_names(fields: Sequence[Field], channels: Sequence[Channel]) -> None:
     """Where a store or a model has a variable under its name in the files, leave it that name and its units."""
-    own = {channel.name for channel in channels} - set(VARIABLES)
+    own = {(channel.name, channel.level) for channel in channels if channel.name not in VARIABLES}
     for field in fields:
-        field.name = field.key if field.key in own else field.name
+        if any((field.key, level) in own for level in field.levels):
+            field.name = field.key

@@ -1,6 +1,7 @@
 """A forecast in WeatherBench's layout, and written a lead at a time as CF netCDF, GRIB 2 or a CSV of places."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -167,15 +168,20 @@ def read_places(path: Path) -> Any:
     import pandas as pd
 
     try:
-        table = pd.read_csv(path, dtype=dict(place=str, variable=str, units=str), keep_default_na=False, na_values=[""])
-        table = table.dropna(how="all").assign(place=lambda rows: rows.place.str.removeprefix("'"))
-        numbers = [name for name in ("level", "value", *QUANTILES) if name in COLUMNS or name in table]
-        table[numbers] = table[numbers].astype(float)
+        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, keep_default_na=False)
+        table = table.rename(columns=lambda name: re.sub(r"\W+", "_", name.strip().lower()))
+        if lacking := [name for name in COLUMNS if name not in table]:
+            raise ValueError(f"its first row lacks {', '.join(lacking)}")
+        table = table.map(lambda cell: cell.strip().removeprefix("'") or None, "ignore").dropna(how="all")
+        for name in table.columns.intersection(["level", "value", *QUANTILES]):
+            if len(unclear := table[name][table[name].astype(str).str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")]):
+                raise ValueError(f"the comma in {unclear.iloc[0]} may mark decimals or thousands")
+            table[name] = table[name].astype(object).str.replace(",", ".").astype(float)
         table["valid_time"] = pd.to_datetime(table.valid_time, format="ISO8601", utc=True).dt.tz_localize(None)
         if table.empty or table[["place", "variable"]].isna().any(axis=None):
             raise ValueError("a row has no place or variable")
         return table.assign(units=table["units"].fillna(""))
-    except (ValueError, KeyError, AttributeError) as error:
+    except (ValueError, csv.Error) as error:
         raise UserError(
             f"{path} is not a CSV as `forecast.py --at` writes it ({first_line(error)}); write it again"
         ) from None

@@ -34,7 +34,8 @@ def logarithmic(axes: Any, which: str) -> None:
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
     axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter("{x:g}" if high < 20 * low else "")
+    digits = "23456789" if high < 4 * low else "25" if high < 50 * low else ""  # the ticks that have room for a label
+    axis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in digits else "")
 
 
 def lead_axis(axes: Any, leads: xr.DataArray) -> None:
