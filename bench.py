@@ -5,17 +5,20 @@
 
 It times train.py's own step, loader included, on a store of random numbers in the current folder. The
 baseline is the same network, precision and regularisation in a textbook loop: uncompiled, under autocast,
-with torch's own attention, dropout, Muon and AdamW. Both drop the same layers. Every figure is a median,
-taken after warm-up.
+with torch's own attention, dropout, Muon and AdamW, and one frame a pass. Both drop the same layers. They
+take turns, so that a slow spell of the machine falls on both, and every figure is a median over the turns.
 """
 
+import ctypes
 import gc
+import itertools
+import math
 import os
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,19 +26,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
 
 import train
 from data import Store, append, create_store
 from model import Dropout, Forecaster, attend
 from support import cli
+from support.cost import TEN_DAYS, pass_flops, pass_seconds
 from support.grids import Grid
-from support.hardware import median_seconds, pick_device, pick_precision, precision_name, seconds
+from support.hardware import pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
 from support.periods import STEP
 from support.variables import VARIABLES, otter_channels
 
 PAPER_SAMPLES = 1.2e6
-
+STEPS = 3  # of each turn; the first is its warm-up
+TRAINING, FORECAST = "samples/s", "ten-day forecast, s"
 
 flag = cli.flag_group("benchmark")
 
@@ -43,25 +48,14 @@ flag = cli.flag_group("benchmark")
 @dataclass(frozen=True)
 class Settings(train.Settings):
     grid: str = flag("240x121", "the grid", metavar="LONxLAT")
-    repeats: int = flag(5, "steps to time", type=cli.COUNT)
+    repeats: int = flag(3, "turns that each side takes", type=cli.COUNT)
     baseline: bool = flag(True, "time the baseline too")
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 2048
     x = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / median_seconds(lambda: x @ x, device, repeats=11)
-
-
-def sample_flops(model: Forecaster) -> float:
-    """Matrix-product work for one sample, forward and backward, with no layer dropped."""
-    with torch.device("meta"):
-        shell = Forecaster(model.design, model.grid, model.channels, model.statics).to("meta").eval()
-        past = torch.zeros(1, model.history, len(model.channels), *model.grid.shape)
-        now = torch.zeros(1, dtype=torch.int64)
-    with FlopCounterMode(display=False) as counter:
-        next(shell.rollout(past, now, 1)).sum().backward()
-    return counter.get_total_flops()
+    return 2 * size**3 / statistics.median(seconds(lambda: x @ x, device) for _ in range(11))
 
 
 def random_store(path: Path, grid: Grid, frames: int = 120) -> Store:
@@ -108,51 +102,61 @@ class Baseline:
             optimiser.step()
 
 
-def peak_memory(device: torch.device) -> str:
+def peak_memory(device: torch.device) -> float:
     """GiB since the last call. For a CPU only Linux can say."""
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        return f"{peak / 2**30:.1f}"
+        return peak / 2**30
     if not (status := Path("/proc/self/status")).exists():
-        return "unknown"
+        return math.nan
     kilobytes = int(status.read_text().partition("VmHWM:")[2].split()[0])
+    ctypes.CDLL(None).malloc_trim(0)  # or what the other side freed would count
     Path("/proc/self/clear_refs").write_text("5")
-    return f"{kilobytes / 2**20:.1f}"
+    return kilobytes / 2**20
 
 
-def measure(store: Store, settings: Settings, plain: bool) -> dict[str, str]:
-    """One column of the report."""
+def turn(store: Store, settings: Settings, plain: bool, seed: int) -> dict[str, float]:
+    """One side's figures. Its model is built anew, so that the device holds only one side at a time."""
     model = train.build(settings.design(), store, settings)
     trainer = Baseline(model, settings) if plain else train.Trainer(model, settings)
     model = trainer.working
+    forecast = model.passes(TEN_DAYS) * pass_seconds([model.eval()])[0]
+    model.train()
     compiled = not plain and model.speed_up(settings.compile, PAPER_SAMPLES / settings.batch_size, settings.batch_size)
-    rng, ran = np.random.default_rng(settings.seed), 1 - np.mean([block.drop_path for block in model.blocks])
+    rng, ran = np.random.default_rng(seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))
 
-    device, per_step, steps = model.device, settings.samples_per_step, model.record.steps
+    device, per_step = model.device, settings.samples_per_step
     batches = store.batches(train.training_rows(model, store, settings), device)
     peak_memory(device)
     parts = lambda: trainer.gradient(batches, 0), lambda: trainer.update(settings.lr, 1.0)
     with patch(f"{attend.__module__}.attend", F.scaled_dot_product_attention) if plain else nullcontext():
-        timings = np.array([[seconds(part, device) for part in parts] for _ in range(steps)])[1:]
-    (network, optimiser), step = np.median(timings, 0), np.median(timings.sum(1))
-    memory = peak_memory(device)
-    peak = peak_flops(device, model.precision)
+        network, optimiser = np.mean([[seconds(part, device) for part in parts] for _ in range(STEPS)][1:], 0)
+    memory, peak, rate = peak_memory(device), peak_flops(device, model.precision), per_step / (network + optimiser)
     return {
-        "parameters": f"{model.size():,}",
-        "precision": precision_name(model.precision) + (", compiled" if compiled else ""),
-        "matrix-product peak, TFLOP/s": f"{peak / 1e12:.3f}",
-        "forward and backward, s": f"{network:.3f}",
-        "optimiser, s": f"{optimiser:.3f}",
-        "optimiser's share of the step": f"{optimiser / step:.0%}",
-        "samples/s": f"{per_step / step:.4g}",
-        "network's share of the peak": f"{ran * sample_flops(model) * per_step / step / peak:.0%}",
+        "parameters": model.size(),
+        "compiled": compiled,
+        "matrix-product peak, TFLOP/s": peak / 1e12,
+        "forward and backward, s": network,
+        "optimiser, s": optimiser,
+        TRAINING: rate,
+        "network's share of the peak, %": 100 * ran * pass_flops(model, backward=True) * rate / peak,
         "peak memory, GiB": memory,
-        "forecast step, ms": f"{1000 * model.step_seconds():.1f}",
-        "hours for the paper's 1.2M samples": f"{PAPER_SAMPLES * step / per_step / 3600:,.1f}",
+        "hours for the paper's 1.2M samples": PAPER_SAMPLES / rate / 3600,
+        FORECAST: forecast,
     }
+
+
+def cell(values: np.ndarray) -> str:
+    if values.dtype == bool:
+        return "yes" if values.all() else "no"
+    return f"{values[0]:,}" if values.dtype == int else f"{np.median(values):.4g}"
+
+
+def speed_up(name: str, ratios: np.ndarray) -> str:
+    return f"{name}: {np.median(ratios):.2f} x the baseline's speed, from {ratios.min():.2f} to {ratios.max():.2f}"
 
 
 def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool) -> float:
@@ -176,28 +180,39 @@ def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool)
 
 def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("run", "schedule", "fine-tuning"))
-    steps = 1 + typed.get("repeats", Settings.repeats)  # the first is the warm-up
-    settings = train.scratch_settings(Settings, typed | dict(steps=steps))
+    settings = train.scratch_settings(Settings, typed | dict(steps=STEPS))
     device = pick_device(settings.device)
+    if device.type == "cpu" and not settings.low_memory:
+        reuse_freed_memory()  # `Trainer` does, for the whole process, so the baseline has it from its first turn
+    sides = dict(baseline=replace(settings, frames=1)) if settings.baseline else {}
+    sides["nanoOtter"] = settings
+    turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:  # the system's may be in memory
         store = random_store(Path(folder), Grid.parse(settings.grid))
-        columns = {}
-        if settings.baseline:  # first, before `Trainer` tunes the allocator
-            columns["baseline"] = measure(store, settings, plain=True)
+        for repeat, side in tqdm(list(itertools.product(range(settings.repeats), sides)), "bench", disable=None):
+            turns[side].append(turn(store, sides[side], side == "baseline", settings.seed + repeat))
             gc.collect()
-        columns["nanoOtter"] = measure(store, settings, plain=False)
         warm = loader_rate(store, device, settings.batch_size, cold=False)
         loader = f"loader: {warm:.0f} samples/s from the page cache"
         if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
             loader += f", {loader_rate(store, device, settings.batch_size, cold=True):.0f} with a cold cache"
+
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{name}, torch {torch.__version__}, {store.grid}, steps of {settings.batch_size} x {settings.accum} samples")
-    for row in ["", *columns["nanoOtter"]]:
-        print(f"{row:36}" + "".join(f"{column.get(row, title):>20}" for title, column in columns.items()))
+    precision = precision_name(pick_precision(settings.precision, device, settings.dim))
+    steps = f"steps of {settings.batch_size} x {settings.accum} samples"
+    print(f"{name}, torch {torch.__version__}, {precision}, {store.grid}, {steps}")
+    print(f"{'':36}" + "".join(f"{side:>20}" for side in sides))
+    rows = {
+        row: [np.array([figures[row] for figures in turns[side]]) for side in sides] for row in turns["nanoOtter"][0]
+    }
+    for row, columns in rows.items():
+        print(f"{row:36}" + "".join(f"{cell(values):>20}" for values in columns))
     print(loader)
     if settings.baseline:
-        baseline, ours = (float(column["samples/s"]) for column in columns.values())
-        print(f"speed-up: {ours / baseline:.2f} x")
+        training = rows[TRAINING][1] / rows[TRAINING][0]  # turn by turn
+        print(speed_up("forecast", rows[FORECAST][0] / rows[FORECAST][1]))
+        print(speed_up("training", training))
+        print(f"speed-up: {np.median(training):.2f} x")
 
 
 if __name__ == "__main__":

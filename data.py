@@ -54,6 +54,7 @@ from support.variables import VARIABLES as VARIABLES  # users' programs look for
 from support.variables import Channel, marked, named_channels
 
 STORE_FORMAT = 2  # that of a store with holes. Any other is written as format 1, which earlier releases read
+MADE_FORMAT = 3  # a teacher's trajectories, whose dates repeat; only its student opens them
 DEFAULT_STORE = "datasets/era5"
 LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
@@ -89,6 +90,8 @@ def prefetch(function: Callable[[Any], Any], items: Iterable[Any], ahead: int) -
 class Store:
     """A store on disk, memory-mapped. A `row` is a frame's position in it."""
 
+    made = False  # whether it is of MADE_FORMAT
+
     def __init__(self, path: str | Path, unfinished: bool = False) -> None:
         """With `unfinished`, include what an interrupted conversion wrote, so as to continue it."""
         self.path = path = Path(path)
@@ -96,7 +99,9 @@ class Store:
             raise UserError(f"there is no store at {path}; make one with data.py, or name another with --data")
         try:
             meta = json.loads((path / "meta.json").read_text())
-            if meta["format"] not in (1, STORE_FORMAT):
+            if meta["format"] == MADE_FORMAT and not self.made:
+                raise UserError(f"{path} holds frames that a teacher made, not analyses; name a store from data.py")
+            if meta["format"] not in (1, STORE_FORMAT, MADE_FORMAT):
                 raise UserError(f"{path} has store format {meta['format']}; update nanoOtter to read it")
             self.channels = [Channel(*channel) for channel in meta["channels"]]
             self.statics = [Channel(*channel) for channel in meta["statics"]]
@@ -110,9 +115,9 @@ class Store:
             shape = count, len(self.channels), *self.grid.shape
             self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
-            self.holes = np.load(path / "holes.npy") if meta["format"] > 1 else None  # (C, H, W): always NaN
+            self.holes = np.load(path / "holes.npy") if meta["format"] == 2 else None  # (C, H, W): always NaN
             self.times = np.array(self.index["time"])
-            if (self.times % STEP).any() or (np.diff(self.times) <= 0).any():
+            if (self.times % STEP).any() or not (self.made or (np.diff(self.times) > 0).all()):
                 raise ValueError("its times are out of order")
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
@@ -156,11 +161,10 @@ class Store:
         std = np.sqrt(np.append(variance, static.var((1, 2), dtype=np.float64)))
         return mean, np.where(std > 1e-7 * np.abs(mean), std, 1)  # a constant has nothing to scale
 
-    def typical_change(self, period: Period) -> np.ndarray:
-        """Each channel's root-mean-square change in 6 hours, from up to 256 pairs of frames across a period."""
-        rows = spread(self.samples(period, 1, 1), 256)
-        changes = (self.read(row + np.arange(2)).diff(dim=0) for row in rows)
-        square = np.mean([change.square().nanmean((0, 2, 3)).numpy() for change in changes], 0)
+    def typical_change(self, period: Period, ahead: int) -> np.ndarray:
+        """Each channel's root-mean-square change in 1 to `ahead` steps, as (ahead x C,), from up to 256 starts."""
+        spans = (self.read(row + np.arange(ahead + 1)) for row in spread(self.samples(period, 1, ahead), 256))
+        square = np.mean([(span[1:] - span[0]).square().nanmean((2, 3)).flatten().numpy() for span in spans], 0)
         return np.sqrt(np.where(square > 0, square, 1))
 
     def fingerprint(self, rows: np.ndarray) -> str:
@@ -266,9 +270,11 @@ def create_store(
     static: dict[Channel, np.ndarray],
     synthetic: bool = False,
     holes: Holes | None = None,
+    made: bool = False,
 ) -> None:
     """Begin a store with no frames, in a folder that the caller has locked."""
-    meta = dict(format=STORE_FORMAT if holes else 1, frames=0, synthetic=synthetic, channels=channels)
+    version = MADE_FORMAT if made else STORE_FORMAT if holes else 1
+    meta = dict(format=version, frames=0, synthetic=synthetic, channels=channels)
     write_meta(path, meta | dict(statics=list(static), latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
     if holes:
         with atomic(path / "holes.npy") as partial, partial.open("wb") as file:

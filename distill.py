@@ -14,6 +14,8 @@ docs/distill.md has the measurements.
 """
 
 import math
+import shutil
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,28 +28,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import evaluate
 import train
 from data import Store
 from model import Forecaster, load
-from support import cli, hardware, lineage, runs
-from support.cli import COUNT, REAL, SHARE
+from support import cli, hardware, lineage, results, runs, trajectories
+from support.cli import COUNT, REAL, SHARE, WHOLE
+from support.contest import validation_contest
+from support.cost import costs
 from support.errors import UserError
-from support.periods import spread
+from support.periods import STEP, spread
 from support.processes import RANK
-from support.variables import SYNTHETIC, labels, shown
 from train import Loss
 
 RECIPES: dict[str, dict[str, Any]] = dict(
-    tuned=dict(start="teacher"),
+    tuned=dict(start="teacher", made_frames=None, weight_decay=0.01, cooldown=1.0),
     paper=dict(
-        start="random", feature_weight=1e-2, feature_decay=0.995,
+        start="random", feature_weight=1e-2, feature_decay=0.995, frames=1,
         loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1, cooldown=0.0,
     ),
     scratch=dict(start="random"),
 )  # fmt: skip
-COPIED = 0.5, 0.3  # a student that starts from its teacher gets these shares of that one's length and rate
+COPIED = 0.6, 0.6  # a student that starts from its teacher gets these shares of that one's length and rate
 SIX_BLOCK_WEIGHTS = 1.0, 0.8, 0.6, 0.4, 1.0, 1.0
 FIT_SAMPLES = 64  # for the regression start
+SEASON = 14 * 24  # hours: states further apart are not mixed
+BLOWN_UP = 20  # standard deviations: a trajectory is dropped if a channel's largest anomaly grows by more
 
 flag = cli.flag_group("distillation")
 
@@ -57,6 +63,10 @@ class Settings(train.Settings):
     teacher: str = flag("", "the model to distil (the newest finished run but for students)", metavar="CHECKPOINT")
     student_blocks: int = flag(0, "how many blocks the student has", type=COUNT, metavar="N")
     recipe: str = flag("tuned", "a set of defaults (tuned); scratch trains as the teacher did", choices=RECIPES)
+    frames: int = flag(1, "6-hourly frames from one pass (2, or the teacher's)", type=cli.FRAMES, metavar="K")
+    made_frames: int | None = flag(0, "for the teacher to make, or 0 (if the store is short)", type=WHOLE, metavar="N")
+    rollout: tuple[int, int] = flag((1, 1), "MIN:MAX to end on (the teacher's, or two passes)", type=cli.rollout_range)
+    rollout_share: float = flag(1.0, "the share of the steps that they take (0.1)", type=SHARE)
     start: str = flag("teacher", "the student's first weights (teacher)", choices=("teacher", "random", "regression"))
     anchors: tuple[int, ...] = flag((), "a teacher's block for each student's (evenly spaced)", nargs="+", type=COUNT)
     block_weights: tuple[float, ...] = flag((), "one for each anchor (the paper's, or all 1)", nargs="+", type=REAL)
@@ -77,8 +87,8 @@ def watching(modules: Sequence[nn.Module], inputs: bool = False) -> Iterator[lis
 
 
 def one_step(model: Forecaster, frames: Tensor, times: Tensor) -> Tensor:
-    """The forecast of the last of these frames from those before it."""
-    return next(model.rollout(frames[:, :-1], times[:, -2], 1))
+    """The forecast of the first of these frames after the model's history."""
+    return next(model.rollout(frames[:, : model.history], times[:, model.history - 1], 1))
 
 
 # ---- The student
@@ -92,15 +102,6 @@ def default_anchors(student_blocks: int, teacher_blocks: int) -> list[int]:
 def stages(model: Forecaster) -> np.ndarray:
     """The stage of each block."""
     return np.repeat(np.arange(len(model.design.depths)), model.design.depths)
-
-
-def copy_teacher(student: Forecaster, teacher: Forecaster, anchors: Sequence[int]) -> None:
-    """Give the student all of the teacher's weights outside the blocks, and the anchors as its blocks."""
-    weights = {name: weight for name, weight in teacher.state_dict().items() if ".blocks." not in name}
-    weights |= {name: own for name, own in student.state_dict().items() if name == "holes"}
-    for i, anchor in enumerate(anchors):
-        weights |= teacher.blocks[anchor - 1].state_dict(prefix=f"backbone.blocks.{i}.")
-    student.load_state_dict(weights)
 
 
 def least_squares(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
@@ -131,7 +132,7 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
             with watching([teacher.backbone.head]) as changes, watching([module], inputs=True) as maps:
                 one_step(teacher, *batch)
                 one_step(student, *batch)
-            change = changes[0].float()
+            change = changes[0][:, : len(student.channels)].float().repeat(1, student.design.frames, 1, 1)
             ones = torch.ones_like(change[:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
             x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
@@ -157,15 +158,20 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
         raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
     pretraining, recipe = teacher.record.pretraining, RECIPES[typed.get("recipe", Settings.recipe)]
     copied = typed.get("start", recipe["start"]) == "teacher"
-    steps, (length, rate) = pretraining["steps"], COPIED if copied else (1, 1)
+    length, rate = COPIED if copied else (1, 1)
+    frames = typed.get("frames", max(2, teacher.design.frames))
+    tuned = dict(frames=frames, rollout=max(lineage.tuned_rollout(teacher), (2 * frames,) * 2, key=max))
     settings = Settings.merge(
         lineage.inherited_flags(teacher, store),
-        dict(steps=math.ceil(length * steps)) if steps else dict(epochs=length * pretraining["epochs"]),
         dict(lr=rate * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
+        dict(rollout_share=0.1) | (tuned if recipe is RECIPES["tuned"] else {}),
         dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
         recipe,
         typed=typed,
     )
+    if not typed.keys() & {"steps", "epochs"}:
+        steps = math.ceil(length * lineage.pretraining_samples(teacher) / settings.samples_per_step)
+        settings = replace(settings, steps=steps)
     anchors = list(settings.anchors)
     if len(anchors) != count or anchors != sorted(set(anchors)) or anchors[-1] > most:
         raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
@@ -185,9 +191,10 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
     student = train.build(design, store, settings, teacher)
     student.record.student, student.record.teacher = True, identity(teacher)
     for name in ("mean", "std", "change"):
-        student.get_buffer(name).copy_(teacher.get_buffer(name))
+        own, taught = student.get_buffer(name), teacher.get_buffer(name)
+        own[: len(taught)] = taught[: len(own)]  # they may differ in frames
     if settings.start == "teacher":
-        copy_teacher(student, teacher, settings.anchors)
+        lineage.adapt(teacher, student, settings.anchors)
     elif settings.start == "regression":
         device = hardware.pick_device(settings.device)
         regression_start(student.to(device), teacher.place(device, settings.precision), store)
@@ -197,6 +204,39 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
 
 def identity(teacher: Forecaster) -> list[float]:
     return [teacher.record.step, teacher.record.seconds]
+
+
+# ---- The data that a teacher makes
+
+
+def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.Generator) -> tuple[Tensor, int]:
+    """A state that might have been, as (history, C, H, W), and its time.
+
+    One of the `starts` is mixed with two others of its season and its hour of day. The three shares sum
+    to 1, and so do their squares, so the mix keeps both the mean and the variance of real weather.
+    """
+    row = rng.choice(starts)
+    apart = np.abs(store.times[starts] - store.times[row])
+    others = rng.permutation(starts[(apart > 0) & (apart <= SEASON) & (apart % 24 == 0)])
+    states = store.read(np.array([row, *others, row, row])[:3, None] + np.arange(1 - history, 1))  # (3, T, C, H, W)
+    angle = rng.uniform(-math.pi / 3, math.pi / 3)  # at 0 it is the first state alone
+    shares = (1 + 2 * torch.cos(angle + 2 * math.pi / 3 * torch.arange(3))) / 3
+    return torch.tensordot(shares, states, 1), int(store.times[row])
+
+
+@torch.no_grad()
+def trajectory(
+    teacher: Forecaster, store: Store, starts: np.ndarray, rng: np.random.Generator, steps: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The times and frames of a varied start and the teacher's forecast from it; None if that blows up."""
+    past, time = varied_start(store, starts, teacher.history, rng)
+    past = teacher.with_holes(past.to(teacher.device)).maximum(teacher.floor)
+    frames = torch.cat([past, *(x[0] for x in teacher.ensemble(past[None], np.array([time]), steps, 1, 0))])
+    size = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
+    largest = size.where(past[-1].isfinite(), 0).amax((2, 3))  # (T, C), but for the holes
+    if not (largest <= largest[: len(past)].amax(0) + BLOWN_UP).all():  # NaN fails this too
+        return None
+    return time + STEP * np.arange(1 - len(past), steps + 1), frames.cpu().numpy()
 
 
 # ---- The loss
@@ -211,41 +251,48 @@ def feature_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weights: 
 def distillation_loss(
     teacher: Forecaster, settings: Settings, student: Forecaster, loss: Loss, frames: Tensor, times: Tensor, step: int
 ) -> Tensor:
+    """The forecast's loss, plus the feature loss of the first pass."""
     with watching(student.blocks) as features:
-        forecast = one_step(student, frames, times)
-    total = loss(forecast, frames[:, -1])
+        total = train.rollout_loss(student, loss, frames, times)
     if not settings.feature_weight:
         return total
     with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in settings.anchors]) as targets:
         one_step(teacher, frames, times)
     weight = settings.feature_weight * settings.feature_decay**step
-    return total + weight * feature_loss(features, targets, settings.block_weights)
+    return total + weight * feature_loss(features[: len(targets)], targets, settings.block_weights)
 
 
 # ---- The command
 
 
-@torch.no_grad()
-def compare(teacher: Forecaster, student: Forecaster, store: Store) -> str:
-    """Teacher beside student: size, speed, and the 6-hour RMSE on the validation period."""
-    models, device = (teacher.eval(), student.eval()), student.device
-    rows = {
-        "blocks": [f"{len(model.blocks)}" for model in models],
-        "parameters": [f"{model.size():,}" for model in models],
-        "ms per forecast step": [f"{1000 * model.step_seconds():.1f}" for model in models],
-    }
-    if (samples := train.validation_rows(student, store, 1)) is not None:
-        area = Loss(student, "mse", []).area
-        total = torch.zeros(2, len(student.channels), device=device)
-        for frames, times in store.batches(samples[:, None], device):
-            errors = torch.cat([one_step(model, frames, times) - frames[:, -1] for model in models])
-            total += (errors.square().where(area > 0, 0) * area).mean((2, 3))  # holes have no area
-        rmse = (total / len(samples)).sqrt()
-        for i in shown(channels := student.channels):
-            rows[f"6 h validation RMSE, {labels(channels)[i]} ({channels[i].units})"] = [f"{x:.5g}" for x in rmse[:, i]]
-    width = max(map(len, rows))
-    lines = [f"{title:{width}}{a:>16}{b:>16}" for title, (a, b) in {"": ["teacher", "student"], **rows}.items()]
-    return "\n".join([*lines, SYNTHETIC] if store.synthetic else lines)
+def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings) -> None:
+    """Make the data if need be, and train. The teacher is on the device only while it is needed."""
+    device, made = hardware.pick_device(settings.device), None
+    if settings.made_frames and not student.record.finished:
+        maker = load(settings.teacher).place(device, settings.precision, settings.teacher)
+        starts = store.samples(student.record.periods.train, student.history, 0)
+        made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
+        del maker
+    if settings.feature_weight:
+        teacher.place(device, settings.precision)
+        teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
+    train.fit(student, store, settings, partial(distillation_loss, teacher, settings), made)
+    if RANK == 0:
+        shutil.rmtree(Path(settings.out, runs.MADE), ignore_errors=True)
+
+
+def compare(store: Store, settings: Settings) -> None:
+    """Print the teacher beside its student: their errors on the validation period, and their costs."""
+    device, paths = hardware.pick_device(settings.device), dict(teacher=settings.teacher, student=settings.out)
+    models = {name: load(path).place(device, settings.precision, path) for name, path in paths.items()}
+    if contest := validation_contest(models["student"], store):
+        args = Namespace(device=settings.device, compile=False, region=(), batch_size=None, members=1, seed=0)
+        scores = evaluate.score({**models}, contest, None, args).assign_attrs(synthetic=store.synthetic)
+        print(f"\nvalidation: {models['student'].record.periods.val}, {len(contest.starts)} starts")
+        print(results.score_table(results.printed(scores), "rmse"))
+    else:
+        print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
+    print(results.cost_table(costs(models)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -265,14 +312,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             store = Store(typed.get("data", teacher.record.store))
             settings = student_settings(teacher, store, typed)
             student = new_student(teacher, store, settings)
+            if settings.made_frames is None:
+                settings = replace(settings, made_frames=trajectories.default_frames(student, store, settings))
+                student.record.settings = runs.kept(settings)
 
-        device = hardware.pick_device(settings.device)
-        if settings.feature_weight:  # otherwise no loss needs the teacher, and it stays off the device
-            teacher.place(device, settings.precision)
-            teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
-        train.fit(student, store, settings, partial(distillation_loss, teacher, settings))
+        teach(teacher, student, store, settings)
+        del teacher, student
         if RANK == 0:
-            print(compare(teacher.place(device, settings.precision), student.place(device, settings.precision), store))
+            compare(store, settings)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from model import Forecaster, ensemble_size
 from support.cli import COUNT, Parser, command, inference_flags, lead_hours
 from support.climatology import Climatology, climatology_for
 from support.contest import Contest, Entries, arrange, caveat, choose_period, load_entries
+from support.cost import costs
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.hardware import pick_device
@@ -184,7 +185,7 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
     groups = [contest.starts[i : i + size] for i in range(0, len(contest.starts), size)]
     for entry in entries.values():
         if isinstance(entry, Forecaster):
-            entry.speed_up(args.compile, len(groups) * leads[-1], size * args.members)
+            entry.speed_up(args.compile, len(groups) * entry.passes(leads[-1]), size * args.members)
     offsets: list = [np.arange(1 - contest.history, 1), *leads]
     batches = store.batches((np.add.outer(rows, offset) for rows in groups for offset in offsets), device)
     for rows in tqdm(groups, "score", unit="batch", disable=None):
@@ -253,13 +254,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     climatology = climatology_for(store, test, STEP * contest.leads[-1], args.train and Period.parse(args.train))
     for path, model in models.items():
         model.place(pick_device(args.device), args.precision, path)
+    cost = costs({name: entry for name, entry in entries.items() if isinstance(entry, Forecaster)})
     scores = score(entries, contest, climatology, args)
     scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
     scores.attrs.update(test_period=str(test), starts=len(contest.starts), members=args.members)
     scores.attrs.update(box=" ".join(map(str, args.region)))
     scores.attrs.update(climatology.attributes() if climatology else dict(climatology="none"))
-    hours = {name: x.record.all_seconds / 3600 for name, x in entries.items() if isinstance(x, Forecaster)}
-    scores["training_hours"] = "model", [hours.get(name, np.nan) for name in scores.model.values]
+    scores.update(cost.reindex(model=scores.model))
     scores["caveat"] = (
         "model",
         [caveat(entries[name], contest) if name in entries else "" for name in scores.model.values],

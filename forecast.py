@@ -238,7 +238,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
     model.place(pick_device(args.device), args.precision, args.checkpoint)
-    model.speed_up(args.compile, args.lead_hours // STEP, ensemble_size([model], args.members))
+    model.speed_up(args.compile, model.passes(args.lead_hours // STEP), ensemble_size([model], args.members))
     attrs = attributes(model, run_name(args.checkpoint), args.inputs == ["ecmwf"])
     parts = leads(model, frames, start, args.lead_hours, args.members, args.seed, attrs)
     with atomic(out) as partial:

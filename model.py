@@ -1,8 +1,8 @@
 """The Otter and FuXi backbones, the forecaster around them, and its checkpoint.
 
-A backbone maps stacked, normalised maps (B, inputs, H, W) to the 6-hour change (B, C, H, W). Inside
-it, tokens are (B, h, w, D). The forecaster takes and gives physical units in float32; only the
-backbone runs in half precision, where a normalised geopotential would lose most of its 6-hour change.
+A backbone maps stacked, normalised maps (B, inputs, H, W) to the change to each of the next K frames,
+(B, K x C, H, W). Inside it, tokens are (B, h, w, D). The forecaster takes and gives physical units in float32;
+only the backbone runs in half precision, where a normalised geopotential would lose most of its 6-hour change.
 
 Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
 """
@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid, harmonics
-from support.hardware import check_fits, median_seconds, pick_precision, seeded, should_compile
+from support.hardware import check_fits, pick_precision, seeded, should_compile
 from support.periods import STEP, hours
 from support.record import Record
 from support.variables import NEVER_NEGATIVE, Channel
@@ -56,6 +56,7 @@ class Design:
     scaled_head: bool = False
     tendencies: bool = False
     qk_norm: bool = False
+    frames: int = 1  # K, how many one pass of the network gives
     noise: int = 0  # the length of an ensemble model's noise vector
     longest_wave: float = math.inf  # hours. The clock's slower waves, which training did not span, stand still
     held_at: int = 0  # at this time
@@ -509,16 +510,16 @@ class Forecaster(nn.Module):
             raise UserError(f"--patch {design.patch} is too large for a {grid} grid")
         backbone = BACKBONES[design.arch]
         self.grid, self.channels, self.statics, self.history = grid, list(channels), list(statics), backbone.history
-        maps = len(channels) + len(statics)
+        maps, outputs = len(channels) + len(statics), design.frames * len(channels)
         self.clock = Clock(design, grid)
-        self.backbone: Backbone = backbone(design, grid, backbone.history * maps + self.clock.size, len(channels))
+        self.backbone: Backbone = backbone(design, grid, backbone.history * maps + self.clock.size, outputs)
         if design.scaled_head:  # a new model is persistence
             for weight in self.backbone.head.parameters():
                 nn.init.zeros_(weight)
         self.design = self.backbone.design
         self.mean = nn.Buffer(torch.zeros(maps, 1, 1))  # of the channels, then of the static fields
         self.std = nn.Buffer(torch.ones(maps, 1, 1))
-        self.change = nn.Buffer(torch.ones(len(channels), 1, 1))  # the size of a 6-hour change
+        self.change = nn.Buffer(torch.ones(outputs, 1, 1))  # the size of each channel's change in 6 hours, in 12, ...
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
         self.holes = nn.Buffer(torch.zeros(len(channels), *grid.shape, dtype=torch.bool)) if design.masked else None
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
@@ -545,6 +546,10 @@ class Forecaster(nn.Module):
         """The number of tokens in each layer."""
         return [math.prod(module.shape) for module in self.modules() if isinstance(module, Windows)]
 
+    def passes(self, steps: int) -> int:
+        """How often the network runs in a rollout of so many 6-hour steps."""
+        return math.ceil(steps / self.design.frames)
+
     def size(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
@@ -554,25 +559,27 @@ class Forecaster(nn.Module):
         return self
 
     def forward(self, time: Tensor, noise: Tensor | None, *frames: Tensor) -> Tensor:
-        """The next frame, from `history` frames of (B, C, H, W), of which the last is at `time` (B,)."""
+        """The next K frames, (B, K, C, H, W), from `history` frames of (B, C, H, W). The last is at `time` (B,)."""
         if self.design.output_only:  # those channels are always at their mean, so their change is their amount
             frames = tuple(frame.where(self.seen, self.mean[: len(self.channels)]) for frame in frames)
+        typical = self.change.view(self.design.frames, -1, 1, 1)  # (K, C, 1, 1)
         static = self.static.expand(len(time), -1, -1, -1)
         inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]
         if self.design.tendencies:  # each older frame gives way to the change from it to the next
             for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
-                maps[:, : len(self.channels)] = (newer - older) / self.change
+                maps[:, : len(self.channels)] = (newer - older) / typical[0]
         stacked = torch.cat([*inputs, self.clock(time if self.design.published else time + STEP)], 1)
         half = self.precision != torch.float32
         with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
             change = self.backbone(stacked.nan_to_num() if self.design.masked else stacked, noise)
-        return frames[-1] + change.float() * (self.change if self.design.scaled_head else self.scale)
+        unit = typical if self.design.scaled_head else self.scale * (typical / typical[0])  # it grows with the lead
+        return frames[-1][:, None] + change.float().unflatten(1, typical.shape[:2]) * unit
 
     def rollout(self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()) -> Iterator[Tensor]:
         """Yield `steps` frames that follow `past` (B, T, C, H, W), whose last frame is at `time`.
 
-        In training, each step of a longer rollout is recomputed in the backward pass, so that only one
-        step's activations are alive at a time. An ensemble model draws anew at every step: from
+        In training, each pass of a longer rollout is recomputed in the backward pass, so that only one
+        pass's activations are alive at a time. An ensemble model draws anew for every pass: from
         `seeds`, one for each of the B members, or else from torch's global generator.
         """
         if self.design.dropout_ensemble and len(past) > 1:  # each member alone, as drop path skips for a whole batch
@@ -580,9 +587,9 @@ class Forecaster(nn.Module):
             yield from map(torch.cat, zip(*members, strict=True))
             return
         frames = list(past[:, -self.history :].unbind(1))
-        recompute = steps > 1 and torch.is_grad_enabled()
+        recompute = steps > self.design.frames and torch.is_grad_enabled()
         generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(past)
-        for step in range(steps):
+        for step in range(0, steps, self.design.frames):
             noise = None
             if self.design.noise:
                 noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
@@ -593,9 +600,9 @@ class Forecaster(nn.Module):
                 if self.design.dropout_ensemble and seeds
                 else nullcontext()
             ):
-                frame = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
-            frames = [*frames[1:], frame]
-            yield frame
+                new = (checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)).unbind(1)
+            frames = [*frames, *new][-self.history :]
+            yield from new[: steps - step]
 
     def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
         """What is written and scored: like `rollout`, but (B, members, C, H, W), and with no negative rain or humidity.
@@ -612,13 +619,6 @@ class Forecaster(nn.Module):
 
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
-
-    @torch.no_grad()
-    def step_seconds(self) -> float:
-        """The time of one 6-hour step of one forecast."""
-        past = self.mean[: len(self.channels)].expand(1, self.history, -1, *self.grid.shape)
-        now = torch.zeros(1, dtype=torch.int64, device=self.device)
-        return median_seconds(lambda: next(self.eval().rollout(past, now, 1)), self.device)
 
     def place(self, device: torch.device, precision: str | None = None, source: str | Path = "") -> "Forecaster":
         """Move to a device, and round the products' weights to the precision that they run in.

@@ -43,6 +43,10 @@ from support.variables import BASELINES, SYNTHETIC, Channel, is_named, labels, m
 
 Picture = tuple[str, Any]  # a name, and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
+COSTS = dict(
+    forecast_tflop="a ten-day forecast (TFLOP)",
+    training_hours="training, with any parent's or teacher's\n(device-hours)",
+)
 CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
 PRESSURE = "mean_sea_level_pressure"
 
@@ -163,18 +167,23 @@ class ScorePictures:
         legend(figure)
         return figure
 
+    def costs(self) -> list[str]:
+        """Those that are known for several models."""
+        return [name for name in COSTS if name in self.scores and self.scores[name].count() > 1]
+
     def cost(self) -> Any:
         reference, skill = self.skills()
         skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
-        figure, (ax,) = panels(
-            [""], f"Skill at {skill.lead_hours.item()} h against training cost{self.data}", size=(6, 4)
-        )
-        for name in self.models:
-            point = self.scores.training_hours.sel(model=name), skill.sel(model=name)
-            ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-        ax.set(xlabel="training time, with any parent's or teacher's (device-hours)")
-        ax.set_xlim(0, 1.1 * self.scores.training_hours.max().item())
-        ax.set(ylabel=f"RMSE skill against {reference} (%)")
+        heading = f"Global error at {skill.lead_hours.item()} h against cost{self.data}"
+        figure, axes = panels([""] * len(self.costs()), heading, size=(4, 3.5))
+        for cost, ax in zip(self.costs(), axes, strict=True):
+            for name in self.models:
+                point = self.scores[cost].sel(model=name), 100 - skill.sel(model=name)
+                ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
+            ax.set(
+                xlabel=COSTS[cost], xlim=(0, 1.1 * self.scores[cost].max().item()), ylabel=f"RMSE, % of {reference}'s"
+            )
+            ax.locator_params("x", nbins=5)
         legend(figure)
         return figure
 
@@ -274,7 +283,7 @@ class ScorePictures:
         draw = [self.skill, self.bias, self.daily, self.spectra]
         if "difference" in self.scores:
             draw.append(self.scorecard)
-        if self.scores.training_hours.count() > 1:
+        if self.costs():
             draw.append(self.cost)
         if len(self.models) > 1 and self.daily_rmse().sizes["day"] > 2:
             draw.append(self.variability)

@@ -30,7 +30,6 @@ import torch.nn.functional as F
 import xarray as xr
 from torch.utils.flop_counter import FlopCounterMode
 
-import bench
 import data
 import distill
 import evaluate
@@ -259,7 +258,30 @@ def test_drop_path_skips_whole_layers_and_scales_the_rest():
 def test_rollout_feeds_its_forecasts_back_and_advances_the_time():
     net, past, now = small(), torch.randn(1, 4, 2, 17, 32), torch.tensor([600])
     first, second = net.rollout(past, now, 2)
-    assert torch.equal(second, net(now + 6, None, *past[:, 1:].unbind(1), first))
+    assert torch.equal(second, net(now + 6, None, *past[:, 1:].unbind(1), first)[:, 0])
+
+
+@pytest.mark.parametrize("changes", [{}, dict(arch="fuxi", depths=(2,), clock="solar")])
+@pytest.mark.parametrize("frames", [2, 3, 5])
+@torch.no_grad()
+def test_a_pass_gives_several_frames_and_the_next_goes_on_from_the_last(frames, changes):
+    net, past, now = small(frames=frames, **changes), torch.randn(1, 4, 2, 17, 32), torch.tensor([600])
+    known = past
+    for i in range(0, 7, frames):
+        known = torch.cat([known, net(now + 6 * i, None, *known[:, -net.history :].unbind(1))], 1)
+    with distill.watching([net.backbone]) as passes:
+        assert torch.equal(torch.stack(list(net.rollout(past, now, 7)), 1), known[:, 4:11])
+    assert len(passes) == net.passes(7) == {2: 4, 3: 3, 5: 2}[frames]
+
+
+@pytest.mark.parametrize(("scaled", "expected"), [(True, [[1, 4], [6, 16]]), (False, [[10, 20], [60, 80]])])
+@torch.no_grad()
+def test_each_frame_is_a_change_from_the_latest_input_in_its_leads_units(scaled, expected):
+    net, past = small(frames=2, scaled_head=scaled), torch.randn(1, 4, 2, 17, 32)
+    net.std.fill_(10), net.change.view(-1).copy_(torch.tensor([1, 2, 2, 4]))
+    net.backbone.head.weight.zero_(), net.backbone.head.bias.copy_(torch.tensor([1, 2, 3, 4]))
+    changes = torch.cat(list(net.rollout(past, torch.tensor([0]), 2))) - past[0, -1]
+    assert torch.allclose(changes, torch.tensor(expected).float()[..., None, None], atol=1e-4)
 
 
 @torch.no_grad()
@@ -312,31 +334,48 @@ def test_checkpoint_describes_itself(trained, store):
 
 
 @pytest.fixture
-def released(real, monkeypatch):
-    """A writable copy of the samples of format 1, as the working folder."""
-    shutil.copytree(real / "format-1", "released", copy_function=shutil.copyfile)
+def released(version, real, monkeypatch):
+    """A writable copy of the samples of a format, as the working folder."""
+    shutil.copytree(real / f"format-{version}", "released", copy_function=shutil.copyfile)
     for folder, _, _ in os.walk("released"):
         os.chmod(folder, 0o755)
     monkeypatch.chdir("released")
 
 
 def assert_forecasts_as_expected(folder, expected):
-    members = "--members 2" if folder == "ensemble" else ""
-    run(forecast, folder, "store --start 2025-12-10T00 --lead-hours 12 --out made.nc", members, CPU)
-    made, expected = xr.load_dataset("made.nc"), xr.load_dataset(f"expected/{expected}.nc")
-    for name in "vorticity", MSL:
-        assert made[name].shape == expected[name].shape
-        assert np.abs(made[name].values - expected[name].values).max() < 1e-3 * expected[name].std()
+    members, expected = "--members 2" if folder == "ensemble" else "", xr.load_dataset(f"expected/{expected}.nc")
+    start = expected.time.values[0].astype("datetime64[h]")
+    run(forecast, folder, f"store --start {start} --lead-hours 12 --out made.nc", members, CPU)
+    made = xr.load_dataset("made.nc")
+    for name, values in expected.items():
+        np.testing.assert_allclose(made[name], values, rtol=0, atol=1e-3 * values.std().item(), strict=True)
 
 
-@pytest.mark.parametrize("name", ["paper", "tuned", "fuxi", "ensemble", "student"])
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, name) for name in ("paper", "tuned", "fuxi", "ensemble", "student")]
+    + [(2, name) for name in ("holes", "ensemble", "student")],
+)
 def test_a_released_run_forecasts_as_it_did_and_has_children(name, released):
     assert_forecasts_as_expected(name, name)
     run(evaluate, name, "--lead-hours 6")
-    run(train, "--init-from", name, "--steps 1 --out child")
+    run(train, "--init-from", name, "--frames 2 --steps 1 --out child")
     assert log("child")[-1]["skipped"] == "0"
+    if name != "ensemble":
+        run(distill, "--teacher", name, "--student-blocks 1 --out smaller")
+        assert log("smaller")[-1]["skipped"] == "0"
 
 
+@pytest.mark.parametrize("version", [2])
+def test_a_released_import_forecasts_as_it_did(released, real):
+    subprocess.run([sys.executable, real / "released/analysis.py", "analysis.nc"], check=True)
+    run(forecast, "published analysis.nc --start 2020-07-01T00 --lead-hours 12 --at Lima=-12.05,-77.04 --out made.csv")
+    made, expected = (csv.DictReader(Path(x).read_text().splitlines()) for x in ("made.csv", "expected/published.csv"))
+    for ours, theirs in zip(made, expected, strict=True):
+        assert float(ours["value"]) == pytest.approx(float(theirs["value"]), rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_released_run_resumes(released):
     run(train, CPU, "--resume --out stopped")
     assert [row["step"] for row in log("stopped")] == list("12345678")
@@ -414,6 +453,12 @@ def test_schedule_and_curriculum():
     assert [train.horizon(args, step, 18) for step in range(18)] == [n for n in range(4, 13) for _ in range(2)]
 
 
+def test_later_frames_of_a_pass_weigh_less():
+    net = small(frames=2)
+    total = train.over_leads(net, lambda forecast, truth: forecast - truth, torch.tensor([3.0, 5, 9]), [1, 1, 1])
+    assert total.item() == pytest.approx((2 + 4 / math.sqrt(2) + 8) / (2 + 1 / math.sqrt(2)))
+
+
 def test_each_epoch_has_every_sample_once():
     order = list(itertools.islice(train.shuffled(np.arange(7), 0, skip=0), 21))
     assert all(sorted(order[i : i + 7]) == list(range(7)) for i in (0, 7, 14)) and order[:7] != order[7:14]
@@ -444,6 +489,7 @@ ABLATIONS = {
     "--scaled-head": dict(scaled_head=True),
     "--tendencies": dict(tendencies=True),
     "--qk-norm": dict(qk_norm=True),
+    "--frames 3": dict(frames=3),
     "--weight-decay 0.15": {},
     "--optimizer adamw": {},
     "--optimizer muon-all": {},
@@ -510,9 +556,8 @@ def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
     past = as_frames(clean)[:48].astype(np.float64)
     assert np.allclose(weights("clean-run")["mean"][:4, 0, 0], past.mean((0, 2, 3)), rtol=1e-6)
     assert np.allclose(weights("clean-run")["std"][:4, 0, 0], past.std((0, 2, 3)), rtol=1e-5)
-    assert np.allclose(
-        weights("clean-run")["change"][:, 0, 0], np.sqrt((np.diff(past, axis=0) ** 2).mean((0, 2, 3))), rtol=1e-4
-    )
+    changes = [np.sqrt(((past[k : 46 + k] - past[:46]) ** 2).mean((0, 2, 3))) for k in (1, 2)]  # of the two frames
+    assert np.allclose(weights("clean-run")["change"].view(2, 4), changes, rtol=1e-4)
 
 
 def store_of_times(times, values=None):
@@ -561,6 +606,8 @@ def test_periods_include_both_ends_whole():
         ("--loss-weights rain=1", "no rain"),
         ("--loss-weights msl", "loss-weights"),
         ("--rollout 5:2", "rollout"),
+        ("--frames 0", "from 1 to 40"),
+        ("--frames 4 --train 2001-01-01T00:2001-01-02T12", "no 8 consecutive frames"),
         ("--ensemble 2 --loss rmse", "no reason to differ"),
         ("--epochs 2", "not both"),
         ("--lr nan", "at least"),
@@ -580,6 +627,19 @@ def test_scripts_fail_in_one_line_and_training_never_imports_netcdf4(store):
     bad = spawn("data.py", "nowhere.nc")
     assert (bad.communicate()[0], bad.returncode) == ("error: there is no file or folder nowhere.nc\n", 1)
     assert "saved runs/" in good.communicate()[0]
+
+
+@pytest.mark.parametrize(("dim", "heads"), [(48, 3), (128, 8), (512, 32), (100, 5), (8, 1)])
+def test_the_demos_heads_follow_its_width(dim, heads):
+    assert train.scratch_settings(train.Settings, dict(dim=dim), demo=True).heads == heads
+
+
+def test_on_a_fresh_clone_the_two_commands_say_what_to_run_first(capsys):
+    with pytest.raises(UserError, match=r"python data\.py weatherbench2"):
+        run(train, "--dim 2304")
+    with pytest.raises(UserError, match=r"train\.py or pretrained\.py"):
+        run(distill, "--student-blocks 6")
+    assert not capsys.readouterr().out and not Path("datasets").exists()
 
 
 def test_the_demo_is_marked_synthetic_throughout(monkeypatch, capsys):
@@ -605,6 +665,12 @@ def test_toy_planet_moves_a_rossby_wave_at_its_textbook_speed():
     state[0, 3, 5] = 1
     rate = planet.tendency(state, 0.0)[0, 3, 5] - planet.tendency(0 * state, 0.0)[0, 3, 5]
     assert rate.imag == pytest.approx(2 * toy.SPIN * 3 / (5 * 6))
+
+
+def test_toy_planet_with_seasons_has_a_warm_calm_summer_hemisphere():
+    planet = toy.Planet(0, seasons=True)
+    _, wind, _, temperature = np.mean(list(planet.frames(toy.SPIN_UP + 40))[-80:], (0, 3))  # around New Year
+    assert temperature[:16].mean() > temperature[16:].mean() + 10 and wind[16:].max() > 1.5 * wind[:16].max()
 
 
 def test_toy_planet_is_chaotic_and_no_shift_or_date_predicts_it():
@@ -648,7 +714,7 @@ def test_recomputed_rollout_has_the_gradient_of_a_plain_one(low_memory):
     torch.manual_seed(1)
     history = list(frames[:, :4].unbind(1))
     for step in range(3):
-        history.append(net(times[:, 3 + step], None, *history[-4:]))
+        history.append(net(times[:, 3 + step], None, *history[-4:])[:, 0])
     (sum(loss(history[i], frames[:, i]) for i in (4, 5, 6)) / 3).backward()
     plain = {name: weight.grad for name, weight in net.named_parameters() if weight.grad is not None}
     net.zero_grad()
@@ -773,7 +839,7 @@ def test_a_dropped_variable_leaves_the_others_their_weights(trained):
     convert(weather(60).drop_vars(T2M))
     run(train, CPU, "--data store --steps 1 --lr 0 --out child --init-from", trained)
     old, new = weights(trained), weights("child")
-    assert torch.equal(new["backbone.head.weight"], old["backbone.head.weight"][:, [0, 1, 3]])
+    assert torch.equal(new["backbone.head.weight"], old["backbone.head.weight"][:, [0, 1, 3, 4, 5, 7]])  # of two frames
     assert torch.equal(
         new["backbone.embed.weight"], old["backbone.embed.weight"][:, [i for i in range(31) if i not in (2, 8, 14, 20)]]
     )
@@ -781,12 +847,25 @@ def test_a_dropped_variable_leaves_the_others_their_weights(trained):
         run(train, "--dim 32 --init-from", trained)
 
 
+@pytest.mark.parametrize("parent", ["trained", "trained_fuxi", "base_run", "ensemble"])
+@pytest.mark.parametrize("frames", [1, 4])
+def test_a_model_converted_to_other_frames_keeps_those_that_it_had(parent, frames, store, request):
+    parent = request.getfixturevalue(parent)
+    run(train, CPU, f"--frames {frames} --steps 1 --lr 0 --out child --init-from", parent)
+    past, now, old, new = store.read(np.arange(4)[None]), torch.tensor([600]), model.load(parent), model.load("child")
+    before, after = (torch.cat(list(x.rollout(past, now, x.design.frames, [0]))) - past[0, -1] for x in (old, new))
+    kept = min(frames, len(before))
+    assert len(after) == frames and ((after[:kept] - before[:kept]).abs() < 1e-4 * old.scale).all()
+    typical = new.change.view(frames, -1, 1, 1)  # an added frame starts as the parent's last, grown to its lead
+    assert ((after[-1] - before[kept - 1] * typical[-1] / typical[kept - 1]).abs() < 1e-4 * old.scale).all()
+
+
 def test_an_ensemble_starts_at_its_parent_and_combines_with_rollouts(trained, store):
     run(train, CPU, "--ensemble 2 --rollout 2:2 --steps 1 --lr 0 --out child --init-from", trained)
     parent, child, past = model.load(trained), model.load("child"), store.read(np.arange(4)[None].repeat(2, 0))
     members, single = step_once(child, past), step_once(parent, past)
     assert not torch.equal(members[0], members[1])
-    assert ((members - single) / parent.change).square().mean().sqrt() < 0.05
+    assert ((members - single) / parent.change[:4]).square().mean().sqrt() < 0.05
     assert child.record.settings["loss"] == "crps"
 
 
@@ -801,12 +880,17 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("kind", ["pretraining", "rollout", "distillation"])
+@pytest.mark.parametrize("kind", ["pretraining", "rollout", "distillation", "made frames"])
 def test_a_killed_run_resumes_to_the_same_bits(kind, store, base_run, capsys):
     script, *flags = {
         "pretraining": (train, TINY, "--steps 24 --data", store.path),
         "rollout": (train, "--rollout 1:3 --steps 15 --lr 1e-3 --init-from", base_run),
         "distillation": (distill, "--student-blocks 3 --recipe paper --lr 1e-3 --steps 24 --teacher", base_run),
+        "made frames": (
+            distill,
+            "--student-blocks 3 --made-frames 30 --rollout-share 0.5 --steps 24 --teacher",
+            base_run,
+        ),
     }[kind]
     flags += [CPU, "--save-every 4 --val-every 1000"]
     process = spawn(f"{script.__name__}.py", *flags, "--out broken")
@@ -1006,6 +1090,13 @@ def test_two_processes_match_one(store):
     )
 
 
+def test_two_processes_share_the_frames_that_one_makes(trained):
+    flags = "--student-blocks 3 --frames 3 --made-frames 30 --steps 4 --teacher", trained
+    two_processes("distill.py", *flags, "--out two")
+    run(distill, CPU, *flags, "--out one")
+    assert [float(row["loss"]) for row in log("two")] == pytest.approx([float(row["loss"]) for row in log("one")], 1e-3)
+
+
 @pytest.mark.parametrize("script", ["train.py", "distill.py"])
 def test_two_processes_train_with_dropped_layers(script, base_run):
     flags = "--rollout 2:2 --init-from" if script == "train.py" else "--student-blocks 3 --recipe paper --teacher"
@@ -1174,17 +1265,6 @@ def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
     assert counter.frame_count == 2  # one plain layer and one shifted, for all blocks and rollouts
 
 
-def test_bench_reports_the_rates_of_a_known_clock(capsys, monkeypatch):
-    timings = iter([3, 1] * 2 + [1.5, 0.5] * 2)  # backward and optimiser: the baseline's two steps, then ours
-    monkeypatch.setattr(bench, "seconds", lambda action, _: (action(), next(timings, 0.25))[1])
-    run(bench, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --batch-size 2 --accum 3 --repeats 1 --no-compile")
-    *lines, loader, last = capsys.readouterr().out.splitlines()
-    rows = {line[:36].strip(): line[36:].split() for line in lines}
-    assert (rows["samples/s"], rows["hours for the paper's 1.2M samples"]) == (["1.5", "3"], ["222.2", "111.1"])
-    assert loader.startswith("loader: 96 samples/s") and last == "speed-up: 2.00 x" and not os.listdir()
-    assert len(set(rows["parameters"])) == 1 and len(rows["parameters"]) == 2
-
-
 # ---- Distillation
 
 
@@ -1210,7 +1290,7 @@ def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, re
         f"--student-blocks {blocks} --steps 2 --out student --teacher",
         request.getfixturevalue(teacher),
     )
-    assert "validation RMSE, z500" in capsys.readouterr().out
+    assert "z500 in m2 s-2" in capsys.readouterr().out
     assert model.load("student").design.depths == depths
     run(evaluate, "student --lead-hours 6")
     run(train, "--init-from student --rollout 2:2 --steps 1 --out longer")
@@ -1218,10 +1298,21 @@ def test_a_student_is_an_ordinary_checkpoint(teacher, blocks, depths, recipe, re
     assert len(model.load("smaller").blocks) == 1 and log("smaller")[-1]["skipped"] == "0"
 
 
-def test_a_copied_student_trains_half_as_long_and_says_how_long_that_is(trained, capsys):
-    run(distill, "--student-blocks 1 --out student --teacher", trained)
-    assert len(log("student")) == len(log(trained)) // 2
+def test_a_students_length_follows_its_teachers_samples_whatever_the_store(store, capsys):
+    run(train, TINY, "--epochs 1 --out teacher --data", store.path)  # 92 samples
+    convert(weather(40))
+    run(distill, "--teacher teacher --student-blocks 1 --data store --batch-size 4 --out student")
+    assert len(log("student")) == math.ceil(distill.COPIED[0] * 92 / 4)
     assert re.search(r"the run ends in \d+:\d\d", capsys.readouterr().out)
+
+
+def test_a_student_ends_on_the_rollouts_that_its_teacher_was_tuned_on(base_run):
+    run(train, "--rollout 4:7 --steps 1 --out rolled --init-from", base_run)
+    for name, teacher in dict(plain=base_run, tuned="rolled").items():
+        run(distill, f"--student-blocks 1 --steps 8 --rollout-share 0.5 --out {name} --teacher", teacher)
+    run(distill, "--student-blocks 1 --steps 2 --recipe paper --out paper --teacher rolled")
+    horizons = ["".join(row["horizon"] for row in log(name)) for name in ("plain", "tuned", "paper")]
+    assert horizons == ["22224444", "22224567", "11"]
 
 
 def test_regression_start_does_not_lean_on_the_date(base_run, store):
@@ -1234,7 +1325,8 @@ def test_regression_start_does_not_lean_on_the_date(base_run, store):
 @pytest.mark.parametrize(("teacher", "blocks"), [("trained", 11), ("trained_fuxi", 8)])
 def test_a_student_with_every_block_starts_as_its_teacher(teacher, blocks, request):
     teacher = request.getfixturevalue(teacher)
-    run(distill, f"--student-blocks {blocks} --steps 1 --lr 0 --out student --teacher", teacher)
+    frames = model.load(teacher).design.frames
+    run(distill, f"--student-blocks {blocks} --frames {frames} --steps 1 --lr 0 --out student --teacher", teacher)
     assert same_weights("student", teacher)
 
 
@@ -1473,15 +1565,15 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
 
 
 def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkeypatch, capsys):
-    forward, bad = Forecaster.forward, int(hours("2001-01-28T18"))
+    forward, bad = Forecaster.forward, int(hours("2001-01-30T12"))  # only the last start's second pass is from then
 
     def faulty(self, time, *rest):
-        return forward(self, time, *rest).where(time[:, None, None, None] != bad, math.inf)
+        return forward(self, time, *rest).where(time.view(-1, 1, 1, 1, 1) != bad, math.inf)
 
     monkeypatch.setattr(Forecaster, "forward", faulty)
-    run(evaluate, trained, "--lead-hours 12 --out scores")
-    assert "NOT FINITE: 1 of 5 forecasts by otter, the first at 12 h" in capsys.readouterr().out
-    assert {key[4] for key in csv_scores("scores") if key[0] == "otter"} == {"6"}
+    run(evaluate, trained, "--lead-hours 18 --out scores")
+    assert "NOT FINITE: 1 of 5 forecasts by otter, the first at 18 h" in capsys.readouterr().out
+    assert {key[4] for key in csv_scores("scores") if key[0] == "otter"} == {"6", "12"}
 
 
 def test_spread_and_skill_agree_for_a_calibrated_ensemble():

@@ -13,7 +13,7 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -92,7 +92,9 @@ class Settings:
     scaled_head: bool = network(Design.scaled_head, "start the head at zero, in units of the 6-hour change")
     tendencies: bool = network(Design.tendencies, "give the older frames as 6-hour changes")
     qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
+    frames: int = network(Design.frames, "6-hourly frames from one pass", type=cli.FRAMES, metavar="K")
     noise: int = Design.noise
+    rollout_share: float = 1.0  # a student rolls out only in this last share of its run
 
     @classmethod
     def merge(cls, *tables: dict[str, Any], typed: dict[str, Any]) -> Self:
@@ -113,6 +115,19 @@ class Settings:
         return replace(base, **{name: value for name, value in vars(self).items() if hasattr(base, name)})
 
     @property
+    def longest(self) -> int:
+        """The most frames that follow a sample's history."""
+        return max(self.frames, self.rollout[1])
+
+    @property
+    def ahead(self) -> int:
+        """Those that follow it in validation, and where samples are counted: a last stage is left aside."""
+        return self.longest if self.rollout_share == 1 else self.frames
+
+    def first_rollout(self, steps: int) -> int:
+        return int(steps * (1 - self.rollout_share))
+
+    @property
     def samples_per_step(self) -> int:
         return self.batch_size * self.accum
 
@@ -127,13 +142,14 @@ class Settings:
 
 TUNED = dict(
     clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
-    optimizer="muon-all", cooldown=0.4,
+    optimizer="muon-all", cooldown=0.4, frames=2,
 )  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
 ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
-DEMO = dict(dim=48, heads=3, steps=500, batch_size=4, accum=1, lr=1e-2)
+DEMO = dict(dim=48, steps=500, batch_size=4, accum=1, lr=1e-2)
 DEMO_ROLLOUT = dict(steps=80, lr=1e-3, val_every=1000)
-ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise"  # the design, less what weights fix
+DEMO_WIDEST, DEMO_HEAD = 512, 16  # the widest network that is still a demo, and the width of one of its heads
+ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the rest
 
 SAVE_SECONDS = 25 * 60
 VALIDATION_SAMPLES = 64
@@ -194,12 +210,18 @@ class Loss(nn.Module):
         return (error * self.weights).sum(1).mean()
 
 
+def over_leads(model: Forecaster, loss: Loss, forecasts: Iterable[Tensor], future: Sequence[Tensor]) -> Tensor:
+    """The mean loss of some forecasts. The kth frame of a pass has a larger error, so it weighs 1 / sqrt(k)."""
+    weights = [(1 + i % model.design.frames) ** -0.5 for i in range(len(future))]
+    losses = [weight * loss(*pair) for weight, *pair in zip(weights, forecasts, future, strict=True)]
+    return torch.stack(losses).sum() / sum(weights)
+
+
 def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor, members: int = 1) -> Tensor:
     """The mean loss over all of the (B, T, C, H, W) frames that follow the model's history."""
     past, future = frames[:, : model.history], frames[:, model.history :].unbind(1)
     past, time = (x.repeat_interleave(members, 0) for x in (past, times[:, model.history - 1]))
-    forecasts = model.rollout(past, time, len(future))
-    return torch.stack([loss(*pair) for pair in zip(forecasts, future, strict=True)]).mean()
+    return over_leads(model, loss, model.rollout(past, time, len(future)), future)
 
 
 Objective = Callable[[Forecaster, Loss, Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
@@ -218,9 +240,11 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
 
 
 def horizon(settings: Settings, step: int, steps: int) -> int:
-    """How far a step rolls out: each length from the shortest to the longest has an equal share."""
-    shortest, longest = settings.rollout
-    return shortest + step * (longest - shortest + 1) // steps
+    """How far a step rolls out: one pass at first, then each length from the shortest to the longest for as long."""
+    (shortest, longest), first = settings.rollout, settings.first_rollout(steps)
+    if step < first:
+        return settings.frames
+    return max(settings.frames, shortest + (step - first) * (longest - shortest + 1) // (steps - first))
 
 
 def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
@@ -233,11 +257,13 @@ def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
 def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterator[np.ndarray]:
     """This process's micro-batches for the rest of the run, as (B, T) rows of the store."""
     record, per_step = model.record, settings.samples_per_step
-    samples = store.samples(record.periods.train, model.history, settings.rollout[1])
-    order = shuffled(samples, settings.seed, skip=record.step * per_step)
-    for step in range(record.step, record.steps):
-        own = np.fromiter(order, int, per_step).reshape(WORLD, settings.passes_per_step, -1)[RANK]
-        yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
+    short, long = (store.samples(record.periods.train, model.history, n) for n in (settings.frames, settings.longest))
+    rollouts = max(record.step, settings.first_rollout(record.steps))
+    for samples, stage in (short, range(record.step, rollouts)), (long, range(rollouts, record.steps)):
+        order = shuffled(samples, settings.seed, skip=stage.start * per_step)
+        for step in stage:
+            own = np.fromiter(order, int, per_step).reshape(WORLD, settings.passes_per_step, -1)[RANK]
+            yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
 
 def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray | None:
@@ -346,7 +372,7 @@ class Trainer:
         totals = torch.zeros(2, device=model.device)
         for frames, times in store.batches((rows[i : i + size] for i in range(0, len(rows), size)), model.device):
             latest, *future = frames[:, model.history - 1 :].unbind(1)
-            persistence = torch.stack([self.loss(latest, truth) for truth in future]).mean()
+            persistence = over_leads(model, self.loss, [latest] * len(future), future)
             forecast = rollout_loss(model, self.loss, frames, times, self.settings.ensemble)
             totals += len(frames) * torch.stack([forecast, persistence])
         model.train()
@@ -383,14 +409,17 @@ def announce(model: Forecaster, store: Store, settings: Settings, compiled: bool
     print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 
-def fit(model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None) -> None:
-    """Train from the step that the model has reached. `objective` replaces `rollout_loss`."""
+def fit(
+    model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None, made: Store | None = None
+) -> None:
+    """Train from the step reached. `objective` replaces `rollout_loss`; `made` replaces the training period."""
     out, record, per_step = Path(settings.out), model.record, settings.samples_per_step
-    first, steps = record.step, record.steps
-    validation = validation_rows(model, store, settings.rollout[1])
+    first, steps, source = record.step, record.steps, made or store
+    validation = validation_rows(model, store, settings.ahead)
     val_every = settings.val_every or min(math.ceil(steps / 5), 1000)
     trainer = Trainer(model, settings, objective)
-    passes = 3 * (steps - first) * settings.passes_per_step * sum(settings.rollout) / 2  # a backward one counts as two
+    passes = sum(model.passes(horizon(settings, step, steps)) for step in range(first, steps))
+    passes *= 3 * settings.passes_per_step  # a backward one counts as two
     compiled = trainer.working.speed_up(settings.compile, passes, settings.batch_size * settings.ensemble)
     announce(trainer.working, store, settings, compiled)
     if first:
@@ -399,12 +428,12 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
         trainer.save(out)  # so that --resume finds the run, however early it is killed
         runs.describe(model, out)
 
-    batches = store.batches(training_rows(model, store, settings), model.device)
+    batches = source.batches(training_rows(model, source, settings), model.device)
     bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
     in_a_row, saved_at = 0, time.monotonic()
     with runs.open_log(out / "log.csv", first) as log, processes.stop_requests() as stops, bar:
         for step in range(first, steps):
-            began, waited, rate = time.monotonic(), store.waited, learning_rate(settings, step, steps)
+            began, waited, rate = time.monotonic(), source.waited, learning_rate(settings, step, steps)
             torch.manual_seed(seed_from(settings.seed, step, RANK))
             results = trainer.gradient(batches, step)
             overdue = float(time.monotonic() - saved_at > SAVE_SECONDS)
@@ -422,7 +451,7 @@ def fit(model: Forecaster, store: Store, settings: Settings, objective: Objectiv
 
             done, seconds = step + 1, time.monotonic() - began
             record.step, record.seconds = done, record.seconds + seconds * WORLD
-            waiting = (store.waited - waited) / seconds
+            waiting = (source.waited - waited) / seconds
             disk = f", {waiting:.0%} waiting for the disk" if waiting > 0.1 else ""
             bar.set_postfix_str(f"loss {loss:.4f}, {per_step / seconds:.1f} samples/s{disk}", refresh=False)
             bar.update()
@@ -464,10 +493,10 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
     """A new forecaster for a store: random weights, a record, and statistics unless a parent has them all."""
     if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
-    history, ahead = BACKBONES[design.arch].history, settings.rollout[1]
+    history, ahead = BACKBONES[design.arch].history, settings.ahead
     train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
     if parent:
-        periods = lineage.inherited_periods(parent, store, train, val, rollouts=ahead > 1)
+        periods = lineage.inherited_periods(parent, store, train, val, rollouts=ahead > settings.frames)
     else:
         periods = split(store.times, train, val)
     if not val and periods.val and not len(store.unbroken(store.rows(periods.val)[:-ahead], history - 1, ahead)):
@@ -483,9 +512,11 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
     model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
     if model.holes is not None:
         model.holes.copy_(torch.from_numpy(store.holes))
-    if not parent or not {*model.channels, *model.statics} <= {*parent.channels, *parent.statics}:
+    known = {*parent.channels, *parent.statics} if parent and parent.design.frames >= design.frames else set()
+    if not {*model.channels, *model.statics} <= known:
         mean, std = store.statistics(periods.train, model.static.numpy())
-        for buffer, values in (model.mean, mean), (model.std, std), (model.change, store.typical_change(periods.train)):
+        change = store.typical_change(periods.train, design.frames)
+        for buffer, values in (model.mean, mean), (model.std, std), (model.change, change):
             buffer.copy_(torch.from_numpy(values)[:, None, None])
     model.record = lineage.new_record(store, periods, runs.kept(settings), steps, parent.record if parent else None)
     return model
@@ -497,17 +528,24 @@ def scratch_settings(kind: Any, typed: dict[str, Any], demo: bool = False) -> An
     for flag in typed.keys() & backbone.ignores:
         raise UserError(f"{as_typed(flag, typed[flag])} does not apply to --arch {typed['arch']}")
     recipe = typed.get("recipe", "tuned" if demo else "paper")
+    dim = typed.get("dim", DEMO["dim"])
+    heads = next(n for n in range(max(1, dim // DEMO_HEAD), 0, -1) if dim % (4 * n) == 0 or n == 1)
     return kind.merge(
         backbone.defaults,
         TUNED if recipe == "tuned" else {},
         ENSEMBLE if "ensemble" in typed else {},
-        DEMO | backbone.demo if demo else {},
+        DEMO | dict(heads=heads) | backbone.demo if demo else {},
         typed=typed | dict(recipe=recipe),
     )
 
 
 def from_scratch(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
     demo = "data" not in typed and not Path(DEFAULT_STORE).exists()
+    if demo and typed.get("dim", 0) > DEMO_WIDEST:
+        raise UserError(
+            f"--dim {typed['dim']} is too wide for the demo, and there is no store at {DEFAULT_STORE}.\n"
+            "Make one with `python data.py weatherbench2` or `python data.py FOLDER`, or name one with --data"
+        )
     if demo:
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
     settings = scratch_settings(Settings, typed, demo)

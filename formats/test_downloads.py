@@ -28,7 +28,7 @@ from formats import downloads
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
-from support.testing import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, publish, run, spawn, weather
+from support.testing import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
 
 FLOAT32 = "--device cpu --precision float32"
 
@@ -274,6 +274,18 @@ def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sampl
     for child in "rolled", "student":
         xr.testing.assert_equal(forecast.forecast(child, era5, lead_hours=6), expected)
         assert model.load(child).record.source == model.load("run").record.source
+
+
+def test_an_imports_student_learns_rollouts_from_two_days_of_open_analyses(sample, era5, bring_in, serve):
+    bring_in(sample)
+    analysis = xr.load_dataset(era5).drop_encoding()
+    publish("open", analysis.assign_coords(time=analysis.time + np.timedelta64(2284, "D")))
+    run(data, "ecmwf --period 2026-10-01T06:2026-10-03T00 --mirror", serve("open").url)
+    flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1"
+    run(distill, CPU, flags, "--steps 2 --out student")
+    assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
+    settings = distill.student_settings(model.load("run"), Store("datasets/analyses"), dict(student_blocks=2))
+    assert settings.rollout == (4, 12) and settings.steps == pytest.approx(distill.COPIED[0] * 75_000, rel=0.01)
 
 
 def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):

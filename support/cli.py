@@ -54,6 +54,7 @@ def number(kind: type, low: float, high: float | None = None) -> Callable[[str],
 
 
 COUNT, REAL, SHARE, CHANCE = number(int, 1), number(float, 0), number(float, 0, 1), number(float, 0, 0.99)
+WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten days
 PRECISIONS = "bfloat16", "float16", "float32"
 
 

@@ -10,7 +10,7 @@ from data import Store
 from formats.made import Made, is_made
 from model import BACKBONES, Forecaster, load
 from support.errors import UserError
-from support.periods import STEP, Period, split, within
+from support.periods import STEP, Period, split, spread, within
 from support.runs import run_name
 from support.variables import BASELINES, Channel
 
@@ -113,6 +113,15 @@ def arrange(entries: Entries, store: Store, test: Period, lead_hours: int | None
     print(f"test: {test}, {len(starts)} starts, to {STEP * steps} h{left_out}")
     leads = [lead for lead in leads if lead <= steps] if made else list(range(1, steps + 1))
     return Contest(store, channels, starts, leads, history)
+
+
+def validation_contest(model: Forecaster, store: Store) -> Contest | None:
+    """Up to 32 starts whose truth lies in the validation period, to 72 h or as far as that has room."""
+    rows = store.rows(model.record.periods.val) if model.record.periods.val else np.arange(0)
+    for leads in [1, 4, 12], [1, 4], [1]:
+        if len(starts := store.unbroken(rows[: -leads[-1]], model.history - 1, leads[-1])):
+            return Contest(store, store.channels, spread(starts, 32), leads, model.history)
+    return None
 
 
 def caveat(entry: Forecaster | Made, contest: Contest) -> str:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import statistics
 import sys
 import time
 import warnings
@@ -109,8 +108,3 @@ def seconds(action: Callable[[], object], device: torch.device) -> float:
     action()
     wait(device)
     return time.perf_counter() - began
-
-
-def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    action()
-    return statistics.median(seconds(action, device) for _ in range(repeats))

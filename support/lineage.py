@@ -1,5 +1,6 @@
 """What a child takes from its parent or teacher: periods, flags, design, a record and weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,21 @@ def inherited_flags(parent: Forecaster, store: Store) -> dict[str, Any]:
     ]
     pretraining = {flag: parent.record.pretraining[flag] for flag in INHERITED}
     design = {flag: value for flag, value in vars(parent.design).items() if flag in parent.record.settings}
-    return design | pretraining | dict(loss_weights=weights)
+    return design | pretraining | dict(loss_weights=weights, frames=parent.design.frames)
+
+
+def pretraining_samples(parent: Forecaster) -> float:
+    """How many samples its first ancestor trained on. Imports and early checkpoints give only epochs and dates."""
+    flags, period = parent.record.pretraining, parent.record.trained_on[0]
+    if flags["steps"]:
+        return flags["steps"] * flags["batch_size"] * flags["accum"]
+    return flags["epochs"] * (period.last - period.first) / STEP
+
+
+def tuned_rollout(parent: Forecaster) -> tuple[int, int]:
+    """The horizons of its last training. An import's are taken to be the Otter paper's."""
+    imported = parent.record.source and not parent.record.steps
+    return (4, 12) if imported else tuple(parent.record.settings["rollout"])
 
 
 def recent_years(parent: Forecaster) -> Period:
@@ -98,7 +113,7 @@ def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: 
         periods=periods,
         trained_on=[*parent.trained_on, periods.train] if parent else [periods.train],
         settings=settings,
-        pretraining=parent.pretraining if parent else settings,
+        pretraining=parent.pretraining if parent else settings | dict(steps=steps),
         steps=steps,
         earlier_seconds=parent.earlier_seconds + parent.seconds if parent else 0.0,
         student=parent.student if parent else False,
@@ -107,11 +122,12 @@ def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: 
     )
 
 
-def adapt(parent: Forecaster, model: Forecaster) -> None:
+def adapt(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = ()) -> None:
     """Give `model` its parent's weights and normalisation, matching the two models' channels by name.
 
     A channel that the parent lacks keeps its own statistics and starts with zero weights: it changes
-    no other forecast, and its own is persistence.
+    no other forecast, and its own is persistence. A frame that the parent lacks starts with the head of its last.
+    `blocks` are the parent's that a shallower model takes, counted from 1.
     """
     old, new = parent.channels + parent.statics, model.channels + model.statics
     if clash := [str(a) for a in new for b in old if a[:2] == b[:2] and a.units != b.units]:
@@ -123,10 +139,18 @@ def adapt(parent: Forecaster, model: Forecaster) -> None:
     frames = model.history
     inputs = [(t * len(new) + i, t * len(old) + j) for t in range(frames) for i, j in shared]
     inputs += [(frames * len(new) + k, frames * len(old) + k) for k in range(model.clock.size)]
-    by_channel = {"backbone.embed.weight": (1, inputs), "backbone.head.weight": (1, outputs)}
-    by_channel |= {"backbone.head.bias": (0, outputs), "change": (0, outputs), "mean": (0, shared), "std": (0, shared)}
+    head = [
+        (k * len(model.channels) + i, min(k, parent.design.frames - 1) * len(parent.channels) + j)
+        for k in range(model.design.frames)
+        for i, j in outputs
+    ]
+    by_channel = {"backbone.embed.weight": (1, inputs), "mean": (0, shared), "std": (0, shared)}
+    by_channel |= {"backbone.head.weight": (1, head), "backbone.head.bias": (0, head)}
+    by_channel |= {"change": (0, head[: parent.design.frames * len(outputs)])}
 
     source, target = parent.state_dict(), model.state_dict()
+    for i, block in enumerate(blocks):
+        source |= parent.blocks[block - 1].state_dict(prefix=f"backbone.blocks.{i}.")
     if source["backbone.embed.weight"].shape[2:] != target["backbone.embed.weight"].shape[2:]:
         raise UserError(f"weights for a {parent.grid} grid do not fit {model.grid}; use data.py --grid {parent.grid}")
     for name, tensor in target.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
+from tqdm import tqdm
 
 from formats.scores import write_csv
 from support.files import atomic
@@ -84,6 +85,31 @@ def skill_table(scores: xr.Dataset) -> str:
     return table(title, columns, rows, scores.model.values)
 
 
+def cost_table(cost: xr.Dataset) -> str:
+    """For each model; with several, also how much cheaper its forecast is than the first's."""
+    cost = cost.sel(model=cost.parameters.notnull())
+    work, wait = cost.forecast_tflop.values, cost.forecast_seconds.values
+    columns = {
+        "parameters": [f"{x:,.0f}" for x in cost.parameters.values],
+        "training": [tqdm.format_interval(3600 * x) if x >= 0 else "unknown" for x in cost.training_hours.values],
+        "TFLOP": [f"{x:.3g}" for x in work],
+        "seconds": [f"{x:.3g}" for x in wait],
+    }
+    if len(work) > 1:
+        columns |= {
+            "less work": [f"{x:.2f} x" for x in work[0] / work],
+            "faster": [f"{x:.2f} x" for x in wait[0] / wait],
+        }
+    rows = [(f"  {name}", cells) for name, *cells in zip(cost.model.values, *columns.values(), strict=True)]
+    return table(
+        "size, training time with any parent's or teacher's, and one ten-day forecast here",
+        columns,
+        rows,
+        cost.model.values,
+        14,
+    )
+
+
 def report(scores: xr.Dataset, metric: str | None) -> None:
     for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
         print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
@@ -91,6 +117,8 @@ def report(scores: xr.Dataset, metric: str | None) -> None:
         print(difference_table(printed(scores)))
     if "skill" in scores:
         print(skill_table(scores))
+    if scores.parameters.count():
+        print(cost_table(scores))
     for name, broken in zip(scores.model.values, scores.non_finite_starts.values, strict=True):
         if broken.any():
             first = scores.lead_hours.values[np.argmax(broken > 0)]
@@ -121,6 +149,7 @@ def save_scores(scores: xr.Dataset, out: Path) -> None:
         write_csv(scores, csv)
         with suppress(OSError):
             old, new = (xr.load_dataset(file, engine="netcdf4") for file in (out / "scores.nc", netcdf))
+            old, new = (x.drop_vars("forecast_seconds", errors="ignore") for x in (old, new))  # no two timings agree
             if old.identical(new) and csv.read_bytes() == (out / "scores.csv").read_bytes():
                 return
         if (out / "scores.nc").exists() or (out / "scores.csv").exists():

@@ -19,6 +19,7 @@ from support.files import atomic, locked
 from support.processes import RANK, agreed, joined
 
 RUNS = Path("runs")
+MADE = "made-frames"  # in a student's folder while it trains: the store of its teacher's trajectories
 FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
 LOG_COLUMNS = "step,samples,seconds,lr,horizon,loss,grad_norm,skipped,val_loss,val_persistence"
 
@@ -29,7 +30,7 @@ def newest_run(students: bool = True) -> str:
         if record.finished and (students or not record.student):
             print(f"using the newest finished run, {file.parent}")
             return str(file.parent)
-    raise UserError(f"there is no finished run in {RUNS}/; run train.py first, or name a checkpoint")
+    raise UserError(f"there is no finished run in {RUNS}/; run train.py or pretrained.py first, or name a checkpoint")
 
 
 def run_name(checkpoint: str | Path) -> str:
@@ -56,8 +57,8 @@ def run_folder(typed: dict[str, Any]) -> Iterator[str]:
 
 def has_begun(out: str, resume: bool) -> bool:
     """Whether a folder holds a run to resume. Never lets one be overwritten."""
-    log, state, model = (Path(out, name) for name in ("log.csv", "resume.pt", "model.pt"))
-    stepped = model.exists() or (log.exists() and log.read_text().strip() != LOG_COLUMNS)
+    log, state, model, made = (Path(out, name) for name in ("log.csv", "resume.pt", "model.pt", MADE))
+    stepped = model.exists() or made.exists() or (log.exists() and log.read_text().strip() != LOG_COLUMNS)
     if not stepped and not (state.exists() and read_record(state).step):
         return resume and state.exists()  # if it failed before its first step, there is nothing to lose
     if not state.exists():

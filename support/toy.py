@@ -39,7 +39,8 @@ CHANNELS = [
 class Planet:
     """A state is the harmonic coefficients of vorticity and temperature, as (2, order m, degree n)."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, seasons: bool = False) -> None:
+        self.seasons = seasons
         mu, weights = np.polynomial.legendre.leggauss(ROWS)
         self.grid = Grid(np.rad2deg(np.arcsin(mu)), np.arange(COLUMNS) * 360 / COLUMNS)
         self.mu, self.cos, self.lon = mu[:, None], np.sqrt(1 - mu**2)[:, None], np.deg2rad(self.grid.lon)
@@ -64,6 +65,7 @@ class Planet:
         from_jet = (np.abs(np.arcsin(self.mu)) - 0.75) / 0.2
         jets = np.sign(self.mu) * 7 * from_jet * np.exp(-(from_jet**2)) * np.ones((1, 1, COLUMNS))
         self.pushed_to = (self.analyse(jets) * (n > 0) + 15 * pattern(6, 9))[0]
+        self.summer_jets = -self.analyse(jets * np.sign(self.mu))[0] * (n > 0) / 2  # the north's slows by half
         self.state = np.concatenate([pattern(3, 12), self.analyse(self.sunlit(0.0)[None])])
 
     def analyse(self, maps: np.ndarray) -> np.ndarray:
@@ -77,9 +79,14 @@ class Planet:
         """The eastward and the northward derivative, as maps."""
         return np.split(self.synthesise(coefficients, self.slopes), 2, axis=1)
 
+    def summer(self, day: float) -> float:
+        """From -1 in January to 1 in July. The demo's planet has no seasons."""
+        return -np.cos(2 * np.pi * (day - SPIN_UP * STEP / 24) / 365.25) if self.seasons else 0.0
+
     def sunlit(self, day: float) -> np.ndarray:
         """The temperature that the air tends to: warm in the tropics, and where the sun is up."""
-        return 250 + 30 * self.cos**2 + 60 * self.cos * np.maximum(0, -np.cos(self.lon + SPIN * day))
+        mean = 250 + 30 * self.cos**2 + 30 * self.mu * self.summer(day)
+        return mean + 60 * self.cos * np.maximum(0, -np.cos(self.lon + SPIN * day))
 
     def tendency(self, state: np.ndarray, day: float) -> np.ndarray:
         vorticity, temperature = state
@@ -87,7 +94,7 @@ class Planet:
         east, north = self.gradient(np.stack([stream, vorticity + self.background, temperature]))
         carried = north[0] * east[1:] - east[0] * north[1:]  # minus the wind times each gradient
         carried[1] += self.sunlit(day) / 8
-        relaxed = np.stack([(self.pushed_to - vorticity) / 20, -temperature / 8])
+        relaxed = np.stack([(self.pushed_to + self.summer(day) * self.summer_jets - vorticity) / 20, -temperature / 8])
         return self.analyse(carried) + relaxed - self.diffusion * state
 
     def frames(self, count: int) -> Iterator[np.ndarray]:
@@ -105,12 +112,14 @@ class Planet:
                 self.state = self.state + dt / 6 * (a + 2 * b + 2 * c + d)
 
 
-def make(path: Path, seed: int = 0) -> None:
-    planet, total = Planet(seed), SPIN_UP + FRAMES
+def make(path: Path, seed: int = 0, seasons: bool = False) -> None:
+    """With `seasons`, the planet has two years: one to learn them, and one to test."""
+    count = 2 * 365 * 24 // STEP if seasons else FRAMES
+    planet, total = Planet(seed, seasons), SPIN_UP + count
     maps = np.stack(list(tqdm(planet.frames(total), "toy planet", total, unit="frame", disable=None))[SPIN_UP:])
     with locked(path):
         create_store(path, planet.grid, CHANNELS, {Channel("synthetic_height", None, "m"): planet.height}, True)
-        append(path, [(hours("2101") + STEP * np.arange(FRAMES), maps)])
+        append(path, [(hours("2101") + STEP * np.arange(count), maps)])
 
 
 def cached() -> str:
