@@ -2,15 +2,16 @@
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
-    Dropout is 0. Other defaults are those of the teacher's pretraining, at 0.3 of its rate for half as long.
+    Dropout is 0. Other defaults are those of the teacher's pretraining, with 0.6 of its samples and of its rate.
 
 The student has the teacher's design and normalisation. Its block i is anchored to a teacher's block,
 and lives in that block's stage, where their features have one shape. Features are taken by hooks on
 the blocks: a block is called even when drop path skips its layers, so they always line up.
 train.py's loop does the training, and the student is an ordinary checkpoint.
 
-By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss;
-docs/distill.md has the measurements.
+By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It
+gives two frames a pass, and ends on rollouts. If the store is short, it learns from the teacher's own
+forecasts. docs/distill.md has the measurements.
 """
 
 import math

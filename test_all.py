@@ -668,9 +668,9 @@ def test_toy_planet_moves_a_rossby_wave_at_its_textbook_speed():
 
 
 def test_toy_planet_with_seasons_has_a_warm_calm_summer_hemisphere():
-    planet = toy.Planet(0, seasons=True)
-    _, wind, _, temperature = np.mean(list(planet.frames(toy.SPIN_UP + 40))[-80:], (0, 3))  # around New Year
-    assert temperature[:16].mean() > temperature[16:].mean() + 10 and wind[16:].max() > 1.5 * wind[:16].max()
+    new_year = [np.mean(list(toy.Planet(0, seasons).frames(200))[-80:], (0, 3)) for seasons in (True, False)]
+    _, wind, _, temperature = new_year[0] - new_year[1]  # by latitude, from the south
+    assert temperature[:16].mean() > 5 > -5 > temperature[16:].mean() and wind[21:26].mean() > 0 > wind[6:11].mean()
 
 
 def test_toy_planet_is_chaotic_and_no_shift_or_date_predicts_it():
