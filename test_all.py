@@ -1,7 +1,7 @@
 """The tests. Each holds a part to something independent of it: a plain loop, torch, xarray or arithmetic.
 
-Those of users' files stand beside formats/, and the helpers in support/testing.py. Those that need real ERA5
-look for it in $OTTER_TEST_DATA, and skip without it.
+Those of users' files stand beside formats/, those of costs and made frames in tests/, and the helpers in
+support/testing.py. Those that need real ERA5 look for it in $OTTER_TEST_DATA, and skip without it.
 """
 
 import ast
