@@ -43,14 +43,13 @@ from support.processes import RANK
 from train import Loss
 
 RECIPES: dict[str, dict[str, Any]] = dict(
-    tuned=dict(start="teacher", made_frames=None, weight_decay=0.01, cooldown=1.0),
+    tuned=dict(start="teacher", made_frames=None),
     paper=dict(
         start="random", feature_weight=1e-2, feature_decay=0.995, frames=1,
         loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1, cooldown=0.0,
     ),
     scratch=dict(start="random"),
 )  # fmt: skip
-COPIED = 0.6, 0.6  # a student that starts from its teacher gets these shares of that one's length and rate
 SIX_BLOCK_WEIGHTS = 1.0, 0.8, 0.6, 0.4, 1.0, 1.0
 FIT_SAMPLES = 64  # for the regression start
 SEASON = 14 * 24  # hours: states further apart are not mixed
@@ -159,19 +158,17 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
         raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
     pretraining, recipe = teacher.record.pretraining, RECIPES[typed.get("recipe", Settings.recipe)]
     copied = typed.get("start", recipe["start"]) == "teacher"
-    length, rate = COPIED if copied else (1, 1)
-    frames = typed.get("frames", max(2, teacher.design.frames))
-    tuned = dict(frames=frames, rollout=max(lineage.tuned_rollout(teacher), (2 * frames,) * 2, key=max))
+    share, frames = lineage.RELEARN if copied else 1, typed.get("frames", max(2, teacher.design.frames))
     settings = Settings.merge(
         lineage.inherited_flags(teacher, store),
-        dict(lr=rate * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
-        dict(rollout_share=0.1) | (tuned if recipe is RECIPES["tuned"] else {}),
+        dict(lr=share * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
+        lineage.relearning(teacher, frames) if recipe is RECIPES["tuned"] else dict(rollout_share=0.1),
         dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
         recipe,
         typed=typed,
     )
     if not typed.keys() & {"steps", "epochs"}:
-        steps = math.ceil(length * lineage.pretraining_samples(teacher) / settings.samples_per_step)
+        steps = math.ceil(share * lineage.pretraining_samples(teacher) / settings.samples_per_step)
         settings = replace(settings, steps=steps)
     anchors = list(settings.anchors)
     if len(anchors) != count or anchors != sorted(set(anchors)) or anchors[-1] > most:

@@ -41,7 +41,7 @@ from data import Store
 from formats.scores import comparison, read_reference
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
-from support import cli, drawing, files, hardware, results, toy
+from support import cli, drawing, files, hardware, lineage, results, toy
 from support.climatology import Climatology
 from support.errors import UserError
 from support.grids import REGIONS, Grid, harmonics
@@ -1302,7 +1302,7 @@ def test_a_students_length_follows_its_teachers_samples_whatever_the_store(store
     run(train, TINY, "--epochs 1 --out teacher --data", store.path)  # 92 samples
     convert(weather(40))
     run(distill, "--teacher teacher --student-blocks 1 --data store --batch-size 4 --out student")
-    assert len(log("student")) == math.ceil(distill.COPIED[0] * 92 / 4)
+    assert len(log("student")) == math.ceil(lineage.RELEARN * 92 / 4)
     assert re.search(r"the run ends in \d+:\d\d", capsys.readouterr().out)
 
 
@@ -1313,6 +1313,17 @@ def test_a_student_ends_on_the_rollouts_that_its_teacher_was_tuned_on(base_run):
     run(distill, "--student-blocks 1 --steps 2 --recipe paper --out paper --teacher rolled")
     horizons = ["".join(row["horizon"] for row in log(name)) for name in ("plain", "tuned", "paper")]
     assert horizons == ["22224444", "22224567", "11"]
+
+
+def test_a_model_that_gains_frames_trains_as_a_student_does_and_other_children_do_not(store):
+    run(train, TINY, "--epochs 3 --batch-size 8 --accum 1 --lr 1e-3 --out parent --data", store.path)
+    run(train, "--init-from parent --frames 2 --out converted")
+    run(train, "--init-from converted --frames 2 --out child")
+    converted, child = (model.load(name).record.settings for name in ("converted", "child"))
+    assert (converted["epochs"], converted["lr"]) == (2, pytest.approx(6e-4))
+    assert (child["epochs"], child["lr"]) == (1, pytest.approx(1e-4))
+    assert [row["horizon"] for row in log("converted")] == ["2"] * 20 + ["4"] * 3
+    assert {row["horizon"] for row in log("child")} == {"2"}
 
 
 def test_regression_start_does_not_lean_on_the_date(base_run, store):

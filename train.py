@@ -94,7 +94,7 @@ class Settings:
     qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
     frames: int = network(Design.frames, "6-hourly frames from one pass", type=cli.FRAMES, metavar="K")
     noise: int = Design.noise
-    rollout_share: float = 1.0  # a student rolls out only in this last share of its run
+    rollout_share: float = 1.0  # a student or a conversion rolls out only in this last share of its run
 
     @classmethod
     def merge(cls, *tables: dict[str, Any], typed: dict[str, Any]) -> Self:
@@ -556,7 +556,8 @@ def from_scratch(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
 def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
     parent = load(typed["init_from"])
     store, rate = Store(typed.get("data", parent.record.store)), parent.record.pretraining["lr"]
-    rollouts = typed.get("rollout", Settings.rollout)[1] > 1
+    converts = typed.get("frames", 1) > parent.design.frames
+    rollouts = typed.get("rollout", Settings.rollout)[1] > 1 and not converts
     members = typed.get("ensemble", parent.record.settings["ensemble"])
     settings = Settings.merge(
         lineage.inherited_flags(parent, store),
@@ -565,6 +566,7 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
         dict(ensemble=members, loss="crps", lr=rate / 5) if members > 1 else {},
         ROLLOUT | dict(lr=rate / 100) if rollouts else {},  # the paper starts from pretraining's last rate
         DEMO_ROLLOUT if rollouts and parent.record.synthetic else {},
+        lineage.conversion(parent, typed["frames"]) if converts else {},
         typed=typed,
     )
     for flag, own in vars(parent.design).items():

@@ -25,6 +25,7 @@ import pretrained
 import train
 from data import Store
 from formats import downloads
+from support import lineage
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
@@ -285,7 +286,7 @@ def test_an_imports_student_learns_rollouts_from_two_days_of_open_analyses(sampl
     run(distill, CPU, flags, "--steps 2 --out student")
     assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
     settings = distill.student_settings(model.load("run"), Store("datasets/analyses"), dict(student_blocks=2))
-    assert settings.rollout == (4, 12) and settings.steps == pytest.approx(distill.COPIED[0] * 75_000, rel=0.01)
+    assert settings.rollout == (4, 12) and settings.steps == pytest.approx(lineage.RELEARN * 75_000, rel=0.01)
 
 
 def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):

@@ -15,6 +15,7 @@ from support.record import Record
 from support.variables import Channel, is_accumulated, is_named
 
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
+RELEARN = 0.6  # of pretraining's samples and of its rate, for a child that starts from its weights and changes shape
 
 
 def inherited_flags(parent: Forecaster, store: Store) -> dict[str, Any]:
@@ -37,10 +38,22 @@ def pretraining_samples(parent: Forecaster) -> float:
     return flags["epochs"] * (period.last - period.first) / STEP
 
 
-def tuned_rollout(parent: Forecaster) -> tuple[int, int]:
-    """The horizons of its last training. An import's are taken to be the Otter paper's."""
+def relearning(parent: Forecaster, frames: int) -> dict[str, Any]:
+    """Defaults for a child that must learn much anew, as a student does, or a model that gains frames.
+
+    It ends on rollouts: its parent's, or two passes if that is further. An import's are taken to be the Otter paper's.
+    """
     imported = parent.record.source and not parent.record.steps
-    return (4, 12) if imported else tuple(parent.record.settings["rollout"])
+    parents = (4, 12) if imported else tuple(parent.record.settings["rollout"])
+    rollout = max(parents, (2 * frames, 2 * frames), key=max)
+    return dict(frames=frames, rollout=rollout, rollout_share=0.1, weight_decay=0.01, cooldown=1.0)
+
+
+def conversion(parent: Forecaster, frames: int) -> dict[str, Any]:
+    """Defaults for giving it more frames. The length is in epochs, so that a short store is not learnt by heart."""
+    period = parent.record.trained_on[0]
+    epochs = RELEARN * pretraining_samples(parent) * STEP / (period.last - period.first)
+    return relearning(parent, frames) | dict(epochs=max(1, round(epochs)), lr=RELEARN * parent.record.pretraining["lr"])
 
 
 def recent_years(parent: Forecaster) -> Period:
