@@ -65,7 +65,7 @@ def begin(path: Path, teacher: Forecaster, student: Forecaster, store: Store, co
     if size > free:
         raise UserError(
             f"the teacher's frames need {size_text(size)}, and {path.parent} has {size_text(free)} free; "
-            "make room, or start a run with fewer --made-frames"
+            f"make room, or start a run with --made-frames under {(count - done) * steps * free / size:.0f}"
         )
     if done < count:
         wait = tqdm.format_interval((count - done) * teacher.passes(steps) * pass_seconds([teacher])[0])
