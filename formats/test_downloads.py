@@ -277,11 +277,14 @@ def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sampl
         assert model.load(child).record.source == model.load("run").record.source
 
 
-def test_an_imports_student_learns_rollouts_from_two_days_of_open_analyses(sample, era5, bring_in, serve):
+def test_an_imports_student_learns_rollouts_from_open_analyses_of_two_seasons(sample, era5, bring_in, serve):
     bring_in(sample)
     analysis = xr.load_dataset(era5).drop_encoding()
-    publish("open", analysis.assign_coords(time=analysis.time + np.timedelta64(2284, "D")))
-    run(data, "ecmwf --period 2026-10-01T06:2026-10-03T00 --mirror", serve("open").url)
+    mirror = serve("open").url
+    for days, period in (2192, "2026-07-01T06:2026-07-02T12"), (2284, "2026-10-01T06:2026-10-02T06"):
+        publish("open", analysis.assign_coords(time=analysis.time + np.timedelta64(days, "D")))
+        run(data, "ecmwf --period", period, "--mirror", mirror)
+    assert len(Store("datasets/analyses").times) == 11
     flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1"
     run(distill, CPU, flags, "--steps 2 --out student")
     assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
