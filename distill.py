@@ -66,7 +66,7 @@ class Settings(train.Settings):
     frames: int = flag(1, "6-hourly frames from one pass (2, or the teacher's)", type=cli.FRAMES, metavar="K")
     made_frames: int | None = flag(0, "for the teacher to make, or 0 (if the store is short)", type=WHOLE, metavar="N")
     rollout: tuple[int, int] = flag((1, 1), "MIN:MAX to end on (the teacher's, or two passes)", type=cli.rollout_range)
-    rollout_share: float = flag(1.0, "the share of the steps that they take (0.1)", type=SHARE)
+    rollout_share: float = flag(1.0, "the last share of the run, on rollouts (0.1)", type=SHARE, metavar="X")
     start: str = flag("teacher", "the student's first weights (teacher)", choices=("teacher", "random", "regression"))
     anchors: tuple[int, ...] = flag((), "a teacher's block for each student's (evenly spaced)", nargs="+", type=COUNT)
     block_weights: tuple[float, ...] = flag((), "one for each anchor (the paper's, or all 1)", nargs="+", type=REAL)
