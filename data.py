@@ -115,7 +115,7 @@ class Store:
             shape = count, len(self.channels), *self.grid.shape
             self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
-            self.holes = np.load(path / "holes.npy") if meta["format"] == 2 else None  # (C, H, W): always NaN
+            self.holes = np.load(path / "holes.npy") if meta["format"] == STORE_FORMAT else None  # (C, H, W): NaN
             self.times = np.array(self.index["time"])
             if (self.times % STEP).any() or not (self.made or (np.diff(self.times) > 0).all()):
                 raise ValueError("its times are out of order")
@@ -138,12 +138,15 @@ class Store:
         rows = rows[(rows >= before) & (rows + after < len(self.times))]
         return rows[self.times[rows + after] - self.times[rows - before] == STEP * (before + after)]
 
-    def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
+    def find_samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
         """The row of each sample's last input. Targets lie in the period; with `inside`, so does the history."""
         rows = self.rows(period)
         first, end = history - 1 if inside else 0, max(0, len(rows) - ahead)
-        rows = self.unbroken(rows[first:end], history - 1, ahead)
-        if not len(rows):
+        return self.unbroken(rows[first:end], history - 1, ahead)
+
+    def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
+        """The same, of a period that must have some."""
+        if not len(rows := self.find_samples(period, history, ahead, inside)):
             raise UserError(f"{period} has no {history + ahead} consecutive frames; give a longer --train or --val")
         return rows
 

@@ -161,8 +161,9 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
     share, frames = lineage.RELEARN if copied else 1, typed.get("frames", max(2, teacher.design.frames))
     settings = Settings.merge(
         lineage.inherited_flags(teacher, store),
+        dict(rollout_share=lineage.ROLLOUT_SHARE),
         dict(lr=share * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
-        lineage.relearning(teacher, frames) if recipe is RECIPES["tuned"] else dict(rollout_share=0.1),
+        lineage.relearning(teacher, frames) if recipe is RECIPES["tuned"] else {},
         dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
         recipe,
         typed=typed,
@@ -252,8 +253,6 @@ def distillation_loss(
     """The forecast's loss, plus the feature loss of the first pass."""
     with watching(student.blocks) as features:
         total = train.rollout_loss(student, loss, frames, times)
-    if not settings.feature_weight:
-        return total
     with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in settings.anchors]) as targets:
         one_step(teacher, frames, times)
     weight = settings.feature_weight * settings.feature_decay**step
@@ -265,7 +264,7 @@ def distillation_loss(
 
 def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings) -> None:
     """Make the data if need be, and train. The teacher is on the device only while it is needed."""
-    device, made = hardware.pick_device(settings.device), None
+    device, made, objective = hardware.pick_device(settings.device), None, None
     if settings.made_frames and not student.record.finished:
         maker = load(settings.teacher).place(device, settings.precision, settings.teacher)
         starts = store.samples(student.record.periods.train, student.history, 0)
@@ -274,7 +273,8 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
     if settings.feature_weight:
         teacher.place(device, settings.precision)
         teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
-    train.fit(student, store, settings, partial(distillation_loss, teacher, settings), made)
+        objective = partial(distillation_loss, teacher, settings)
+    train.fit(student, store, settings, objective, made)
     if RANK == 0:
         shutil.rmtree(Path(settings.out, runs.MADE), ignore_errors=True)
 

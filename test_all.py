@@ -359,8 +359,9 @@ def assert_forecasts_as_expected(folder, expected):
 def test_a_released_run_forecasts_as_it_did_and_has_children(name, released):
     assert_forecasts_as_expected(name, name)
     run(evaluate, name, "--lead-hours 6")
-    run(train, "--init-from", name, "--frames 2 --steps 1 --out child")
-    assert log("child")[-1]["skipped"] == "0"
+    for child, flags in ("child", ""), ("converted", "--frames 2"):
+        run(train, "--init-from", name, flags, "--steps 1 --out", child)
+        assert log(child)[-1]["skipped"] == "0"
     if name != "ensemble":
         run(distill, "--teacher", name, "--student-blocks 1 --out smaller")
         assert log("smaller")[-1]["skipped"] == "0"

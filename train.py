@@ -499,7 +499,7 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
         periods = lineage.inherited_periods(parent, store, train, val, rollouts=ahead > settings.frames)
     else:
         periods = split(store.times, train, val)
-    if not val and periods.val and not len(store.unbroken(store.rows(periods.val)[:-ahead], history - 1, ahead)):
+    if not val and periods.val and not len(store.find_samples(periods.val, history, ahead, inside=False)):
         periods = periods._replace(val=None)  # the default one is too short for a sample
     samples = store.samples(periods.train, history, ahead)
     steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)

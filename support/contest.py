@@ -117,9 +117,10 @@ def arrange(entries: Entries, store: Store, test: Period, lead_hours: int | None
 
 def validation_contest(model: Forecaster, store: Store) -> Contest | None:
     """Up to 32 starts whose truth lies in the validation period, to 72 h or as far as that has room."""
-    rows = store.rows(model.record.periods.val) if model.record.periods.val else np.arange(0)
+    if not (period := model.record.periods.val):
+        return None
     for leads in [1, 4, 12], [1, 4], [1]:
-        if len(starts := store.unbroken(rows[: -leads[-1]], model.history - 1, leads[-1])):
+        if len(starts := store.find_samples(period, model.history, leads[-1], inside=False)):
             return Contest(store, store.channels, spread(starts, 32), leads, model.history)
     return None
 

@@ -16,6 +16,7 @@ from support.variables import Channel, is_accumulated, is_named
 
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
 RELEARN = 0.6  # of pretraining's samples and of its rate, for a child that starts from its weights and changes shape
+ROLLOUT_SHARE = 0.1  # the last share of its run, which is on rollouts
 
 
 def inherited_flags(parent: Forecaster, store: Store) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def relearning(parent: Forecaster, frames: int) -> dict[str, Any]:
     imported = parent.record.source and not parent.record.steps
     parents = (4, 12) if imported else tuple(parent.record.settings["rollout"])
     rollout = max(parents, (2 * frames, 2 * frames), key=max)
-    return dict(frames=frames, rollout=rollout, rollout_share=0.1, weight_decay=0.01, cooldown=1.0)
+    return dict(frames=frames, rollout=rollout, rollout_share=ROLLOUT_SHARE, weight_decay=0.01, cooldown=1.0)
 
 
 def conversion(parent: Forecaster, frames: int) -> dict[str, Any]:

@@ -49,9 +49,8 @@ def trajectory_steps(longest: int) -> int:
 
 def default_frames(student: Forecaster, store: Store, settings: Any) -> int:
     """How many frames to make for a run: none, unless the store is too short for it."""
-    rows, longest = store.rows(student.record.periods.train), settings.longest
-    have = len(store.unbroken(rows[student.history - 1 : -longest], student.history - 1, longest))
-    steps = trajectory_steps(longest)
+    have = len(store.find_samples(student.record.periods.train, student.history, settings.longest))
+    steps = trajectory_steps(settings.longest)
     room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
     frames = math.ceil(min(student.record.steps * settings.samples_per_step / SAMPLES_PER_FRAME, room))
     return frames if frames > WORTHWHILE * have else 0

@@ -73,3 +73,5 @@ def test_bench_alternates_and_reports_the_rates_of_a_known_clock(capsys, monkeyp
     assert rows["ten-day forecast, s"] == ["20", "5"] and forecast.startswith("forecast: 4.00 x")
     assert training.endswith("from 1.00 to 4.00") and last == "speed-up: 2.00 x"
     assert loader.startswith("loader: 96 samples/s") and not os.listdir()
+    baseline, ours = (int(count.replace(",", "")) for count in rows["parameters"])
+    assert ours - baseline == 3 * 82 * (16 * 2 * 2 + 1)  # one network, but for the head's three more frames
