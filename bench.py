@@ -37,6 +37,7 @@ from support.grids import Grid
 from support.hardware import pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
 from support.periods import STEP
 from support.variables import VARIABLES, otter_channels
+from train import LESS_MEMORY
 
 PAPER_SAMPLES = 1.2e6
 STEPS = 3  # of each turn; the first is its warm-up
@@ -216,4 +217,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    cli.command(main)
+    cli.command(main, LESS_MEMORY)

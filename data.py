@@ -20,6 +20,7 @@ import math
 import os
 import shutil
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,7 @@ STORE_FORMAT = 2  # that of a store with holes. Any other is written as format 1
 MADE_FORMAT = 3  # a teacher's trajectories, whose dates repeat; only its student opens them
 DEFAULT_STORE = "datasets/era5"
 LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
+LESS_MEMORY = "choose a coarser --grid, or fewer --vars or --levels"
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
 
 
@@ -113,7 +115,9 @@ class Store:
                 raise UserError(f"{path} is unfinished; run the same data.py command again to continue it")
             self.index = np.memmap(path / "index.bin", record, "r", shape=count)
             shape = count, len(self.channels), *self.grid.shape
-            self.frames = np.memmap(path / "frames.bin", "<i2", "r", shape=shape)
+            self.file = (path / "frames.bin").open("rb")  # kept, so that a store made anew at this path is not read
+            weakref.finalize(self, self.file.close)
+            self.frames = np.memmap(self.file, "<i2", "r", shape=shape)
             self.static = np.load(path / "static.npy")
             self.holes = np.load(path / "holes.npy") if meta["format"] == STORE_FORMAT else None  # (C, H, W): NaN
             self.times = np.array(self.index["time"])
@@ -172,8 +176,11 @@ class Store:
 
     def fingerprint(self, rows: np.ndarray) -> str:
         """Identifies some frames, wherever the store has been moved: by all their moments, then some of their maps."""
-        parts = self.index[rows], self.frames[spread(rows, 16)]
-        return "".join(hashlib.sha256(part.tobytes()).hexdigest()[:16] for part in parts)
+        digests = hashlib.sha256(), hashlib.sha256()
+        for digest, table, chosen in zip(digests, (self.index, self.frames), (rows, spread(rows, 16)), strict=True):
+            for row in chosen:
+                digest.update(table[row].tobytes())
+        return "".join(digest.hexdigest()[:16] for digest in digests)
 
     def holds(self, period: Period, fingerprint: str) -> bool:
         return self.fingerprint(self.rows(period)).startswith(fingerprint)  # format 1 has only the first half
@@ -191,15 +198,12 @@ class Store:
         packed = torch.empty((*rows.shape, *self.frames.shape[1:]), dtype=torch.int16, pin_memory=pin)
 
         def read_frame(row: int, frame: np.ndarray) -> None:
-            os.preadv(
-                file.fileno(), [frame.data], row * frame.nbytes
-            )  # one request, where mapping would fault by pages
+            os.preadv(self.file.fileno(), [frame.data], row * frame.nbytes)  # where mapping would fault by pages
             if not self.verified[row]:
                 self.verify(row, frame)
                 self.verified[row] = True
 
-        with (self.path / "frames.bin").open("rb") as file:
-            list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
+        list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
         parts += [] if self.holes is None else [torch.from_numpy(self.holes)]
@@ -207,6 +211,13 @@ class Store:
 
     def read(self, rows: np.ndarray) -> Tensor:
         return unpack(*self.fetch(rows))
+
+    def read_map(self, row: int, column: int) -> np.ndarray:
+        """One channel of one frame, flat, with its mean in any holes."""
+        packed = np.empty(math.prod(self.grid.shape), "<i2")
+        os.preadv(self.file.fileno(), [packed.data], (row * len(self.channels) + column) * packed.nbytes)
+        self.verify(row, packed, column)
+        return packed * self.index["scale"][row, column] + self.index["offset"][row, column]
 
     def batches(self, requests: Iterable[np.ndarray], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Fields and times on the device for each array of rows, read ahead in the background."""
@@ -486,4 +497,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    command(main)
+    command(main, LESS_MEMORY)

@@ -40,7 +40,7 @@ from support.cost import costs
 from support.errors import UserError
 from support.periods import STEP, spread
 from support.processes import RANK
-from train import Loss
+from train import LESS_MEMORY, Loss
 
 RECIPES: dict[str, dict[str, Any]] = dict(
     tuned=dict(start="teacher", made_frames=None),
@@ -196,8 +196,7 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
         lineage.adapt(teacher, student, settings.anchors)
     elif settings.start == "regression":
         device = hardware.pick_device(settings.device)
-        regression_start(student.to(device), teacher.place(device, settings.precision), store)
-        teacher.cpu()
+        regression_start(student.to(device), teacher.twin().place(device, settings.precision), store)
     return student
 
 
@@ -266,12 +265,12 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
     """Make the data if need be, and train. The teacher is on the device only while it is needed."""
     device, made, objective = hardware.pick_device(settings.device), None, None
     if settings.made_frames and not student.record.finished:
-        maker = load(settings.teacher).place(device, settings.precision, settings.teacher)
+        maker = teacher.twin().place(device, settings.precision, settings.teacher)
         starts = store.samples(student.record.periods.train, student.history, 0)
         made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
         del maker
     if settings.feature_weight:
-        teacher.place(device, settings.precision)
+        teacher = teacher.twin().place(device, settings.precision, settings.teacher)
         teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
         objective = partial(distillation_loss, teacher, settings)
     train.fit(student, store, settings, objective, made)
@@ -279,12 +278,13 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
         shutil.rmtree(Path(settings.out, runs.MADE), ignore_errors=True)
 
 
-def compare(store: Store, settings: Settings) -> None:
+def compare(teacher: Forecaster, store: Store, settings: Settings) -> None:
     """Print the teacher beside its student: their errors on the validation period, and their costs."""
-    device, paths = hardware.pick_device(settings.device), dict(teacher=settings.teacher, student=settings.out)
-    models = {name: load(path).place(device, settings.precision, path) for name, path in paths.items()}
+    device, models = hardware.pick_device(settings.device), dict(teacher=teacher, student=load(settings.out))
+    for model, path in zip(models.values(), (settings.teacher, settings.out), strict=True):
+        model.place(device, settings.precision, path)
     if contest := validation_contest(models["student"], store):
-        args = Namespace(device=settings.device, compile=False, region=(), batch_size=None, members=1, seed=0)
+        args = Namespace(device=settings.device, compile=False, region=(), batch_size=4, members=1, seed=0)
         scores = evaluate.score({**models}, contest, None, args).assign_attrs(synthetic=store.synthetic)
         print(f"\nvalidation: {models['student'].record.periods.val}, {len(contest.starts)} starts")
         print(results.score_table(results.printed(scores), "rmse"))
@@ -307,7 +307,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             typed["teacher"] = typed.get("teacher") or str(Path(runs.newest_run(students=False)).resolve())
             teacher = load(typed["teacher"])
-            store = Store(typed.get("data", teacher.record.store))
+            store = Store(typed.get("data") or runs.store_of(teacher, typed["teacher"]))
             settings = student_settings(teacher, store, typed)
             student = new_student(teacher, store, settings)
             if settings.made_frames is None:
@@ -315,10 +315,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 student.record.settings = runs.kept(settings)
 
         teach(teacher, student, store, settings)
-        del teacher, student
+        del student
         if RANK == 0:
-            compare(store, settings)
+            compare(teacher, store, settings)
 
 
 if __name__ == "__main__":
-    cli.command(main)
+    cli.command(main, LESS_MEMORY)

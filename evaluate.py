@@ -30,15 +30,18 @@ from model import Forecaster, ensemble_size
 from support.cli import COUNT, Parser, command, inference_flags, lead_hours
 from support.climatology import Climatology, climatology_for
 from support.contest import Contest, Entries, arrange, caveat, choose_period, load_entries
-from support.cost import costs
+from support.cost import check_members, costs
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.hardware import pick_device
 from support.periods import STEP, Period, dates
 from support.results import RESULTS, report, save_scores
-from support.runs import newest_run
+from support.runs import newest_run, store_of
 from support.stats import differences, fair_crps
 from support.variables import BASELINES, Channel, labels, shown
+
+LESS_MEMORY = "ask for a smaller --batch-size, fewer --members or a shorter --lead-hours, or for one model at a time"
+
 
 # ---- The scores
 
@@ -75,6 +78,7 @@ class Scorer:
         channels: list[Channel],
         names: list[str],
         leads: list[int],
+        starts: np.ndarray,
         device: torch.device,
         box: Box = (),
     ) -> None:
@@ -93,11 +97,14 @@ class Scorer:
         self.maps = zeros(len(names) + 1, len(self.shown), *grid.shape)  # the truth's come last
         self.spectra = zeros(len(names) + 1, len(self.shown), len(grid.lon) // 2 + 1)
         self.broken = zeros(len(names))
-        self.by_start: list[list[Tensor]] = [[] for _ in leads]  # mean squared errors
+        self.starts, self.done = starts, [0] * len(leads)
+        # Made at once: small arrays that were kept from each batch would stop the large ones' memory being reused.
+        self.mse = np.empty((len(leads), len(names), len(starts), len(self.shown), len(self.regions)), np.float32)
 
     def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, climate: Tensor) -> None:
         """Score a batch of starts at the lead with this index: each (B, members, C, H, W) against (B, C, H, W)."""
-        truth, known, by_start = truth.double(), truth.isfinite(), []
+        truth, known, first = truth.double(), truth.isfinite(), self.done[lead]
+        self.done[lead] += len(truth)
         area = known.double().flatten(2) @ self.weights  # holes do not count
         for i, members in enumerate(forecasts):
             finite = members.isfinite()
@@ -108,10 +115,9 @@ class Scorer:
             for name, mean in means.items():  # (B, C, regions)
                 self.sums[name][lead, i] += mean.sum(0)
                 self.counts[name][lead, i] += len(mean)
-            by_start.append(means["square"][:, self.shown])
+            self.mse[lead, i, first : self.done[lead]] = means["square"][:, self.shown].cpu().numpy()
             self.add_maps(lead, i, members[:, :, self.shown].mean(1))
         self.add_maps(lead, -1, truth[:, self.shown])
-        self.by_start[lead].append(torch.stack(by_start).cpu())
 
     def add_maps(self, lead: int, i: int, maps: Tensor) -> None:
         self.maps[lead, i] += maps.sum(0)
@@ -120,11 +126,11 @@ class Scorer:
         self.spectra[lead, i] += (power * self.area).mean(2).sum(0)
 
     @np.errstate(divide="ignore", invalid="ignore")  # a score that is not defined is NaN
-    def dataset(self, starts: np.ndarray) -> xr.Dataset:
+    def dataset(self) -> xr.Dataset:
         mean: dict[str, np.ndarray] = defaultdict(lambda: np.array(np.nan))
         mean |= {name: sums.cpu().numpy() / self.counts[name] for name, sums in self.sums.items()}
         metrics = {name: metric(mean) for name, metric in METRICS.items()}
-        maps, spectra = self.maps.cpu().numpy() / len(starts), self.spectra.cpu().numpy() / len(starts)
+        maps, spectra = (sums.cpu().numpy() / len(self.starts) for sums in (self.maps, self.spectra))
         truth, truth_square = mean["truth"][:, 0], mean["truth_square"][:, 0]
         place = "shown", "latitude", "longitude"
         variables: dict[str, tuple] = {
@@ -136,7 +142,7 @@ class Scorer:
             truth_mean=(("lead_hours", "channel", "region"), truth),
             truth_std=(("lead_hours", "channel", "region"), np.sqrt((truth_square - truth**2).clip(0))),
             non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
-            mse=(("lead_hours", "model", "start", "shown", "region"), [np.hstack(x) for x in self.by_start]),
+            mse=(("lead_hours", "model", "start", "shown", "region"), self.mse),
             bias_map=(("lead_hours", "model", *place), (maps[:, :-1] - maps[:, -1:]).astype(np.float32)),
             truth_map=(("lead_hours", *place), maps[:, -1].astype(np.float32)),
             spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
@@ -152,13 +158,13 @@ class Scorer:
             shown=names[self.shown],
             region=list(self.regions),
             lead_hours=STEP * np.array(self.leads),
-            start=dates(starts).astype("datetime64[ns]"),
+            start=dates(self.starts).astype("datetime64[ns]"),
             latitude=self.grid.lat,
             longitude=self.grid.lon,
             wavenumber=np.arange(spectra.shape[-1]),
         )
         scores = xr.Dataset(variables, coords).transpose("model", "channel", "shown", "region", "lead_hours", ...)
-        scores["rmse_by_start"] = np.sqrt(scores.mse.sel(region="global", drop=True)).astype(np.float32)
+        scores["rmse_by_start"] = np.sqrt(scores.mse.sel(region="global", drop=True))
         return scores.assign(differences(scores.mse)).drop_vars("mse")
 
 
@@ -180,8 +186,8 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
     """Score the entries and the baselines."""
     store, leads, device = contest.store, contest.leads, pick_device(args.device)
     columns, baselines = store.columns(contest.channels), BASELINES if climatology else ["persistence"]
-    scorer = Scorer(store.grid, contest.channels, [*entries, *baselines], leads, device, args.region)
-    size = args.batch_size or max(1, 4 // args.members)
+    names, size = [*entries, *baselines], args.batch_size
+    scorer = Scorer(store.grid, contest.channels, names, leads, store.times[contest.starts], device, args.region)
     groups = [contest.starts[i : i + size] for i in range(0, len(contest.starts), size)]
     for entry in entries.values():
         if isinstance(entry, Forecaster):
@@ -194,18 +200,18 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
         for i, (truth, _) in enumerate(itertools.islice(batches, len(leads))):
             made, climate = [*map(next, rollouts), past[:, -1:, columns]], truth[:, columns] * torch.nan
             if climatology:
-                climate = climatology.at(store.times[rows + leads[i]]).to(device)[:, columns]
-                made.append(climate[:, None])
+                made.append(climatology.at(store.times[rows + leads[i]]).to(device)[:, None, columns])
+                climate = made[-1][:, 0] if climatology.gives_anomalies else climate
             scorer.add(i, made, truth[:, columns], climate)
-    return scorer.dataset(store.times[contest.starts])
+    return scorer.dataset()
 
 
 def add_skill(scores: xr.Dataset, name: str, rmse: xr.DataArray) -> None:
     """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's RMSE."""
-    scores["reference_rmse"] = rmse
-    ratio = scores.rmse.sel(region="global", drop=True) / rmse
+    scores["reference_rmse"], region = rmse, "box" if "box" in scores.region else "global"
+    ratio = scores.rmse.sel(region=region, drop=True) / rmse
     scores["skill"] = (1 - ratio).mean("channel", skipna=False)
-    scores.attrs.update(reference=name, skill_channels=" ".join(rmse.channel.values))
+    scores.attrs.update(reference=name, skill_region=region, skill_channels=" ".join(rmse.channel.values))
 
 
 # ---- The command
@@ -237,7 +243,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     entries = load_entries(paths)
     models = {path: x for path, x in zip(paths, entries.values(), strict=True) if isinstance(x, Forecaster)}
     args.members, args.region = ensemble_size(models.values(), args.members), args.region and parse_region(args.region)
-    store = Store(args.data or next((model.record.store for model in models.values()), DEFAULT_STORE))
+    args.batch_size = args.batch_size or max(1, 4 // args.members)
+    store = Store(args.data or next((store_of(model, path) for path, model in models.items()), DEFAULT_STORE))
     test = choose_period(entries, store, args.test, args.train)
     contest = arrange(entries, store, test, args.lead_hours, args.allow_seen)
     run = Path(paths[0]) if len(paths) == len(models) == 1 else Path()
@@ -246,14 +253,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         file = args.reference / "scores.nc" if args.reference.is_dir() else args.reference
         if file.resolve() in [(out / name).resolve() for name in RESULTS]:
             raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
-        reference = read_reference(file, args.reference_model)
+        reference = read_reference(file, args.reference_model, args.region)
         persistence = score({}, replace(contest, leads=[1]), None, args)
         check_comparable(reference, store.grid, store.times[contest.starts], persistence)
         reference_rmse = comparison(reference, contest.channels, [STEP * lead for lead in contest.leads])
 
-    climatology = climatology_for(store, test, STEP * contest.leads[-1], args.train and Period.parse(args.train))
     for path, model in models.items():
         model.place(pick_device(args.device), args.precision, path)
+    check_members(list(models.values()), args.members, min(args.batch_size, len(contest.starts)), LESS_MEMORY, True)
+    climatology = climatology_for(store, test, STEP * contest.leads[-1], args.train and Period.parse(args.train))
     cost = costs({name: entry for name, entry in entries.items() if isinstance(entry, Forecaster)})
     scores = score(entries, contest, climatology, args)
     scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
@@ -276,4 +284,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    command(main)
+    command(main, LESS_MEMORY)

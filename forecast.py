@@ -16,7 +16,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,11 +29,13 @@ from formats.fields import Field, Unusable, canonical, keep_names, usable
 from formats.forecasts import LEAD, SUFFIXES, as_dataset, is_forecast, parse_places, write
 from formats.forecasts import at as at
 from formats.frames import Reader, check_orientation, common_times, holes_by_channel
-from formats.grib import PARAMETERS
+from formats.grib import MOST_MEMBERS, PARAMETERS
 from model import Forecaster, ensemble_size, load
 from support.cli import Parser, command, inference_flags, lead_hours
+from support.cost import check_members
 from support.errors import UserError, listed, needs_extra, size_text
 from support.files import atomic
+from support.grids import Grid
 from support.hardware import check_fits, pick_device
 from support.periods import STEP, dates, list_times, parse_start
 from support.runs import run_name
@@ -41,6 +43,13 @@ from support.variables import SYNTHETIC, marked
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
 Start = str | datetime | np.datetime64 | None
+LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
+
+
+class Initial(NamedTuple):
+    frames: np.ndarray  # (T, C, H, W)
+    time: int  # of the last one
+    grid: Grid  # the model's, with the analysis's own coordinates if it is on that
 
 
 # ---- The analysis
@@ -58,7 +67,7 @@ def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarr
     return times
 
 
-def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> tuple[np.ndarray, int]:
+def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> Initial:
     fields = [field for field in usable(contents, [c.name for c in model.inputs]) if field.times is not None]
     keep_names(fields, model.inputs)
     held = {channel for field in fields for channel in field.channels()}
@@ -81,14 +90,15 @@ def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: S
     if not found.all():
         row, column = np.argwhere(~found)[0]
         raise UserError(f"{model.inputs[column]} has NaN at {dates(times[row])}; mend it, or give another --start")
-    return frames, int(times[-1])
+    return Initial(frames, int(times[-1]), reader.grid)
 
 
-def from_store(model: Forecaster, store: Store, start: Start) -> tuple[np.ndarray, int]:
+def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
     if not store.grid.matches(model.grid):
         raise UserError(f"the model is for the grid {model.grid.describe()}, not {store.grid.describe()}")
     times = history_times(model, store.times, start)
-    return store.read(np.searchsorted(store.times, times))[:, store.columns(model.inputs)].numpy(), int(times[-1])
+    frames = store.read(np.searchsorted(store.times, times))[:, store.columns(model.inputs)]
+    return Initial(frames.numpy(), int(times[-1]), store.grid)
 
 
 def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
@@ -105,12 +115,10 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
             )
 
 
-def initial_frames(
-    model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None
-) -> tuple[np.ndarray, int]:
-    """The model's (T, C, H, W) history, checked, and the time of its last frame."""
+def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None) -> Initial:
+    """The model's history, checked."""
     if isinstance(analysis, xr.Dataset):
-        frames, time = from_files(model, canonical(analysis.copy(), "the analysis"), start)
+        frames, time, grid = from_files(model, canonical(analysis.copy(), "the analysis"), start)
     else:
         paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
         if paths == ["ecmwf"]:
@@ -120,16 +128,16 @@ def initial_frames(
         elif paths == ["weatherbench2"] and start is None:
             raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
         if len(paths) == 1 and Path(paths[0], "index.bin").exists():
-            frames, time = from_store(model, Store(paths[0]), start)
+            frames, time, grid = from_store(model, Store(paths[0]), start)
         else:
             with open_source(paths, model.grid, mirror) as found:
-                frames, time = from_files(model, found, start)
+                frames, time, grid = from_files(model, found, start)
     check_familiar(model, frames)
     for i in range(1, len(frames)):
         check_orientation(frames[i - 1], frames[i], model.inputs, time - STEP * (len(frames) - 1 - i))
     whole = np.zeros((len(frames), len(model.channels), *model.grid.shape), np.float32)  # the rest is never seen
     whole[:, [model.channels.index(channel) for channel in model.inputs]] = frames
-    return whole, time
+    return Initial(whole, time, grid)
 
 
 # ---- The forecast
@@ -142,9 +150,11 @@ def forecast_bytes(model: Forecaster, hours: int, members: int | None) -> int:
 
 
 def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]:
-    record = model.record
+    record = model.record.shareable()
     attrs = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic), model=name)
     attrs |= dict(source=f"nanoOtter, {model.design.arch}", trained_on=" ".join(map(str, record.trained_on)))
+    if model.identity:
+        attrs["checkpoint"] = model.identity
     if record.source:
         attrs["weights"] = "derived from {repository} {revision}, licence {licence}".format(**record.source)
     if from_ecmwf:
@@ -154,16 +164,16 @@ def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]
 
 @torch.no_grad()
 def leads(
-    model: Forecaster, frames: np.ndarray, start: int, hours: int, members: int | None, seed: int, attrs: dict[str, Any]
+    model: Forecaster, initial: Initial, hours: int, members: int | None, seed: int, attrs: dict[str, Any]
 ) -> Iterator[xr.Dataset]:
     """Yield the forecast a lead at a time."""
-    past = torch.from_numpy(frames)[None].to(model.device)
+    past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, ensemble_size([model], members), seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
         if not (frame.isfinite() | holes).all():
             raise UserError(f"the forecast is not finite at {lead} h; ask for less, or fine-tune with --rollout")
-        dataset = as_dataset(frame.cpu().numpy(), model.channels, model.grid, start, lead).assign_attrs(attrs)
+        dataset = as_dataset(frame.cpu().numpy(), model.channels, initial.grid, start, lead).assign_attrs(attrs)
         for channel, values in zip(model.statics, model.static, strict=True):
             if channel.name == "land_sea_mask":
                 dataset.coords[channel.name] = ("latitude", "longitude"), values.cpu().numpy(), dict(units="1")
@@ -177,29 +187,40 @@ def forecast(
     lead_hours: int = 240,
     members: int | None = None,
     seed: int = 0,
+    device: str | torch.device | None = None,
+    precision: str | torch.dtype | None = None,
 ) -> xr.Dataset:
-    """The whole forecast, in memory, from the latest time in `analysis` or from `start`."""
+    """The whole forecast, in memory, from the latest time in `analysis` or from `start`.
+
+    A loaded model runs where and as it is, unless `device` or `precision` says otherwise. It is never changed.
+    """
     if isinstance(checkpoint, str | Path):
-        model, name = load(checkpoint).place(pick_device(None), source=checkpoint), run_name(checkpoint)
+        model, name = load(checkpoint).place(pick_device(device), precision, checkpoint), run_name(checkpoint)
     else:
         model, name = checkpoint, checkpoint.design.arch
+        if device or precision:
+            model = model.twin().place(pick_device(device or model.device), precision)
     size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
-    frames, time = initial_frames(model, analysis, start)
+    check_members([model], ensemble_size([model], members), 1, "ask for fewer")
+    initial = initial_frames(model, analysis, start)
     attrs = attributes(model, name, isinstance(analysis, str) and analysis == "ecmwf")
-    parts = list(leads(model, frames, time, lead_hours, members, seed, attrs))
+    parts = list(leads(model, initial, lead_hours, members, seed, attrs))
     whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
     return xr.decode_cf(whole, decode_timedelta=True)
 
 
-def output_kind(out: Path, model: Forecaster, places: bool) -> str:
+def output_kind(out: Path, model: Forecaster, members: int, places: bool) -> str:
     """The format that a file's name asks for, if this forecast can be written in it."""
-    kind = SUFFIXES.get(out.suffix.lower(), "netcdf")
+    if not (kind := SUFFIXES.get(out.suffix.lower())):
+        raise UserError(f"--out {out} does not name a format; end it in .nc, .grib2 or .csv")
     if places != (kind == "csv"):
         raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
     if kind == "grib":
         with needs_extra("grib"):
             import eccodes  # noqa: F401
+        if members > MOST_MEMBERS:
+            raise UserError(f"GRIB numbers at most {MOST_MEMBERS} members; ask for fewer --members, or write netCDF")
         lacking = list(dict.fromkeys(channel.name for channel in model.channels if channel.name not in PARAMETERS))
         if len(lacking) == len({channel.name for channel in model.channels}):
             raise UserError(f"GRIB has no standard parameter for {listed(lacking)}; write netCDF")
@@ -223,30 +244,32 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     places, model = parse_places(args.at or []), load(args.checkpoint)
     out = args.out or Path("forecasts", "START.csv" if places else "START.nc")
-    kind = output_kind(out, model, bool(places))
-    size = forecast_bytes(model, args.lead_hours, args.members)
-    if places:  # the maps are not kept
-        size = size * len(places) * 50 // math.prod(model.grid.shape)
+    members = ensemble_size([model], args.members)
+    kind = output_kind(out, model, members, bool(places))
+    size = forecast_bytes(model, args.lead_hours, members)
+    if places:  # a row is at most about 350 bytes, whatever the members
+        size = 350 * len(places) * len(model.channels) * args.lead_hours // STEP
     free = shutil.disk_usage(next(folder for folder in out.resolve().parents if folder.exists())).free
     if size > free:
         raise UserError(
             f"the forecast is {size_text(size)}, with {size_text(free)} free; ask for fewer leads or members"
         )
-    frames, start = initial_frames(model, args.inputs, args.start, args.mirror)
-    out = args.out or out.with_stem(str(dates(start)))
+    initial = initial_frames(model, args.inputs, args.start, args.mirror)
+    out = args.out or out.with_stem(str(dates(initial.time)))
     if out.exists() and not (args.out and is_forecast(out, kind)):
         raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
     model.place(pick_device(args.device), args.precision, args.checkpoint)
-    model.speed_up(args.compile, model.passes(args.lead_hours // STEP), ensemble_size([model], args.members))
+    check_members([model], members, 1, LESS_MEMORY)
+    model.speed_up(args.compile, model.passes(args.lead_hours // STEP), members)
     attrs = attributes(model, run_name(args.checkpoint), args.inputs == ["ecmwf"])
-    parts = leads(model, frames, start, args.lead_hours, args.members, args.seed, attrs)
-    with atomic(out) as partial:
+    parts = leads(model, initial, args.lead_hours, members, args.seed, attrs)
+    with atomic(out, replace=bool(args.out)) as partial:
         write(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial, kind, places)
-    print(marked(f"wrote {out}: {args.lead_hours} h from {dates(start)} UTC", model.record.synthetic))
+    print(marked(f"wrote {out}: {args.lead_hours} h from {dates(initial.time)} UTC", model.record.synthetic))
     if "attribution" in attrs:
         print(attrs["attribution"])
 
 
 if __name__ == "__main__":
-    command(main)
+    command(main, LESS_MEMORY)

@@ -7,6 +7,8 @@ only the backbone runs in half precision, where a normalised geopotential would 
 Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
 """
 
+import copy
+import hashlib
 import itertools
 import math
 import pickle
@@ -24,14 +26,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from support.errors import UserError
-from support.files import atomic
+from support.files import atomic, is_at
 from support.grids import Grid, harmonics
-from support.hardware import check_fits, pick_precision, seeded, should_compile
+from support.hardware import pick_precision, seeded, should_compile
 from support.periods import STEP, hours
 from support.record import Record
 from support.variables import NEVER_NEGATIVE, Channel
 
 CHECKPOINT_FORMAT = 2  # format 1 lacks some fields, whose defaults are what it meant
+DAMAGE = zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, KeyError, TypeError, ValueError
+MEMBERS_AT_ONCE = 8
 YEAR = 365.2422 * 24
 Shape = tuple[int, int]
 
@@ -61,6 +65,7 @@ class Design:
     longest_wave: float = math.inf  # hours. The clock's slower waves, which training did not span, stand still
     held_at: int = 0  # at this time
     published: bool = False  # the Otter authors' conventions, which their weights need: see pretrained.py
+    bfloat16_checked: bool = False  # the import found those weights as good in it
     dropout_ensemble: bool = False  # dropout and drop path stay on, and make the members
     output_only: tuple[str, ...] = ()  # variables, such as rain, that are predicted as amounts and never seen
     masked: bool = False  # some variable has holes, such as the land in sea temperature, which are NaN
@@ -503,6 +508,7 @@ class Forecaster(nn.Module):
     """Normalises, steps and rolls out."""
 
     record: Record  # how it was trained
+    identity = ""  # a digest of the checkpoint that it was loaded from
 
     def __init__(self, design: Design, grid: Grid, channels: Sequence[Channel], statics: Sequence[Channel]) -> None:
         super().__init__()
@@ -609,29 +615,41 @@ class Forecaster(nn.Module):
 
         A member depends on the seed, its start and its number.
         """
-        size = 3 * members * past.nbytes  # with their normalised copies
-        check_fits(size, past.device, f"{members:,} members", "ask for fewer --members, or a smaller --batch-size")
-        seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in range(members)]
-        time = torch.tensor(starts.repeat(members), device=past.device)
-        past = self.with_holes(past).repeat_interleave(members, 0)
-        for frame in self.rollout(past, time, steps, seeds):
-            yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, members))
+
+        def group(own: range) -> Iterator[Tensor]:
+            seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in own]
+            time = torch.tensor(starts.repeat(len(own)), device=past.device)
+            for frame in self.rollout(self.with_holes(past).repeat_interleave(len(own), 0), time, steps, seeds):
+                yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, len(own)))
+
+        groups = [group(range(members)[i : i + MEMBERS_AT_ONCE]) for i in range(0, members, MEMBERS_AT_ONCE)]
+        return (torch.cat(frames, 1) for frames in zip(*groups, strict=True))
 
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
 
-    def place(self, device: torch.device, precision: str | None = None, source: str | Path = "") -> "Forecaster":
+    def place(
+        self, device: torch.device, precision: str | torch.dtype | None = None, source: str | Path = ""
+    ) -> "Forecaster":
         """Move to a device, and round the products' weights to the precision that they run in.
 
         With the checkpoint that it came from, each large weight is mapped alone, and let go once it is rounded.
         """
+        if self.design.published and not precision:  # the authors run them only in float16, which a CPU does slowly
+            precision = "float16" if device.type == "cuda" else None if self.design.bfloat16_checked else "float32"
         self.precision = pick_precision(precision, device, self.design.dim)
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 if source and self.precision != torch.float32 and module.weight.numel() > 2**22:
-                    module.weight.data = read_checkpoint(source, verify=False)["weights"][f"{name}.weight"]
+                    saved = read_checkpoint(source, verify=False)
+                    if saved["identity"] == self.identity:  # a live run may have saved since
+                        module.weight.data = saved["weights"][f"{name}.weight"]
                 module.to(device, self.precision)
         return self.to(device)
+
+    def twin(self) -> "Forecaster":
+        """Another on the same weights' memory, which can be placed without changing this one."""
+        return copy.deepcopy(self, {id(w): nn.Parameter(w.data, w.requires_grad) for w in self.parameters()})
 
     def speed_up(self, asked: bool | None, passes: float, batch: int) -> bool:
         """Compile if asked to or, by default, if this many forward passes repay it. Returns whether it did."""
@@ -664,8 +682,8 @@ def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
 # ---- Checkpoints
 
 
-def save(model: Forecaster, path: Path, **extra: Any) -> None:
-    """Write a checkpoint of plain values and tensors, which `torch.load(weights_only=True)` reads."""
+def save(model: Forecaster, path: Path, private: bool = False, **extra: Any) -> None:
+    """Write plain values and tensors, which `torch.load(weights_only=True)` reads. Whole paths only if `private`."""
     contents = dict(
         format=CHECKPOINT_FORMAT,
         design=asdict(model.design),
@@ -673,7 +691,7 @@ def save(model: Forecaster, path: Path, **extra: Any) -> None:
         statics=[channel._asdict() for channel in model.statics],
         latitude=model.grid.lat.tolist(),
         longitude=model.grid.lon.tolist(),
-        info=model.record.to_plain(),
+        info=(model.record if private else model.record.shareable()).to_plain(),
         weights=model.state_dict(),
     )
     with atomic(path) as partial:
@@ -686,27 +704,22 @@ def read_checkpoint(path: str | Path, verify: bool = True) -> dict[str, Any]:
     if not file.is_file():
         raise UserError(f"there is no checkpoint at {file}; name a run folder or its model.pt")
     try:
-        with zipfile.ZipFile(file) as archive:  # torch writes checksums, but does not read them
-            if verify and archive.testzip():
+        with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+            if verify and archive.testzip():  # torch writes checksums, but does not read them
                 raise ValueError("a checksum fails")
-        contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        version = dict(contents)["format"]
-    except (
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-        RuntimeError,
-        OSError,
-        KeyError,
-        TypeError,
-        ValueError,
-    ) as error:
+            checksums = [entry.CRC for entry in archive.infolist() if "/data" in entry.filename]
+            contents = dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+            if not is_at(stream.fileno(), file):  # a live run has just saved, and torch opens the file twice
+                return read_checkpoint(path, verify)
+        version = contents["format"]
+    except DAMAGE as error:
         raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint; copy it again") from error
     if version not in range(1, CHECKPOINT_FORMAT + 1):
         raise UserError(f"{file} has checkpoint format {version}; update nanoOtter to read it")
     known = {field.name for field in fields(Design) + fields(Record)} | set(BACKBONES)
     if unknown := {*contents["design"], *contents["info"], contents["design"]["arch"]} - known:
         raise UserError(f"{file} has {', '.join(sorted(unknown))}, from a newer release or a fork; update nanoOtter")
-    return contents
+    return contents | dict(identity=hashlib.sha256(repr(checksums).encode()).hexdigest()[:16])
 
 
 def read_record(path: str | Path) -> Record:
@@ -721,5 +734,5 @@ def load(path: str | Path) -> Forecaster:
     with torch.device("meta"):  # skips drawing weights that are about to be replaced
         model = Forecaster(Design(**saved["design"]), grid, channels, statics)
     model.load_state_dict(saved["weights"], assign=True)
-    model.record = Record.from_plain(saved["info"])
+    model.record, model.identity = Record.from_plain(saved["info"]), saved["identity"]
     return model.eval()

@@ -13,13 +13,14 @@ import argparse
 import csv
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from formats.forecasts import LEAD, channel_values, read_places
+from formats.forecasts import LEAD, SUFFIXES, channel_values, read_places
 from model import read_record
 from support.cli import Parser, command, lead_hours
 from support.drawing import (
@@ -37,7 +38,8 @@ from support.drawing import (
     panels,
 )
 from support.errors import UserError, listed, needs_extra
-from support.grids import REGIONS, Box, parse_region
+from support.files import atomic, in_turn
+from support.grids import REGIONS, Box, parse_region, scored_box
 from support.results import PRINTED_LEADS, caveats
 from support.variables import BASELINES, SYNTHETIC, Channel, is_named, labels, marked, shown
 
@@ -48,6 +50,7 @@ COSTS = dict(
     training_hours="training, with any parent's or teacher's\n(device-hours)",
 )
 CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
+LESS_MEMORY = "draw fewer --vars"
 PRESSURE = "mean_sea_level_pressure"
 
 
@@ -104,10 +107,13 @@ class ScorePictures:
             raise UserError(
                 f"these scores are at {listed(scores.lead_hours.values.tolist(), 8)} h; change --lead-hours"
             )
-        regions = REGIONS | ({"box": parse_region(scores.box.split())} if scores.attrs.get("box") else {})
+        regions = REGIONS | ({"box": scored} if (scored := scored_box(scores.attrs)) else {})
         self.box = box or regions.get("box", REGIONS["global"])
         self.region = next((name for name in scores.region.values if regions[name] == self.box), "global")
         self.place = self.region if self.region != "box" else "{:g} to {:g} N, {:g} to {:g} E".format(*self.box)
+        self.has_reference = "skill" in scores and (
+            regions[scores.attrs.get("skill_region", "global")] == regions[self.region]
+        )
         if regions[self.region] != self.box:
             self.place = "global, as this box was not scored"
             print("the curves are global; for this box's, give evaluate.py the same --region")
@@ -138,7 +144,7 @@ class ScorePictures:
         for channel, ax in zip(self.channels, axes, strict=True):
             values = self.scores[metric].sel(channel=channel, region=self.region)
             self.lines(ax, values, [name for name in self.names if values.sel(model=name).notnull().any()])
-            if metric == "rmse" and "reference_rmse" in self.scores and self.region == "global":
+            if metric == "rmse" and self.has_reference:
                 reference = self.scores.reference_rmse.sel(channel=channel).dropna("lead_hours")
                 ax.plot(reference.lead_hours, reference, "k.-", label=f"{self.scores.reference} (reference)")
             lead_axis(ax, self.scores.lead_hours)
@@ -147,9 +153,9 @@ class ScorePictures:
         return figure
 
     def skills(self) -> tuple[str, xr.DataArray]:
-        """The reference's name, and the skill in percent by model, channel and lead. Without one, persistence is."""
-        rmse = self.scores.rmse.sel(region="global", drop=True)
-        if "reference_rmse" in self.scores:
+        """The reference's name, and the skill in percent by model, channel and lead. Without one here, persistence."""
+        rmse = self.scores.rmse.sel(region=self.region, drop=True)
+        if self.has_reference:
             return self.scores.reference, 100 * (1 - rmse / self.scores.reference_rmse.dropna("channel", how="all"))
         rmse = rmse.sel(channel=self.channels)
         return "persistence", 100 * (1 - rmse / rmse.sel(model="persistence", drop=True))
@@ -158,7 +164,7 @@ class ScorePictures:
         reference, skill = self.skills()
         parts = {str(part.channel.item()): part for part in skill.transpose("channel", ...)[:12]}
         parts |= {"mean": skill.mean("channel", skipna=False)} if len(parts) > 1 else {}
-        figure, axes = panels(list(parts), f"Global RMSE skill against {reference}{self.data}")
+        figure, axes = panels(list(parts), f"RMSE skill against {reference}, {self.place}{self.data}")
         for values, ax in zip(parts.values(), axes, strict=True):
             ax.axhline(0, color="k", lw=0.8, gid="guide")
             self.lines(ax, values, self.models)
@@ -174,7 +180,7 @@ class ScorePictures:
     def cost(self) -> Any:
         reference, skill = self.skills()
         skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
-        heading = f"Global error at {skill.lead_hours.item()} h against cost{self.data}"
+        heading = f"Error at {skill.lead_hours.item()} h against cost, {self.place}{self.data}"
         figure, axes = panels([""] * len(self.costs()), heading, size=(4, 3.5))
         for cost, ax in zip(self.costs(), axes, strict=True):
             for name in self.models:
@@ -375,19 +381,23 @@ class WeatherMaps:
 
 def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
     table, taken = read_places(path), set()
+
+    def by_channel(rows: Any) -> dict[Channel, Any]:
+        groups = rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
+        return {Channel(name, None if np.isnan(level) else level, units): own for (name, level, units), own in groups}
+
+    every = list(by_channel(table))
+    names = {every[i]: labels(every)[i] for i in chosen(every, asked)}
     for place, rows in table.groupby("place", sort=False):
-        series = {
-            Channel(name, None if np.isnan(level) else level, units): own.sort_values("valid_time")
-            for (name, level, units), own in rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
-            if own.value.notna().any()  # the sea has no temperature inland
-        }
-        every = list(series)
-        picks = chosen(every, asked)
+        series = by_channel(rows[rows.value.notna()].sort_values("valid_time"))  # the sea has no temperature inland
+        if not (picks := [channel for channel in names if channel in series]):
+            print(f"{place} has no {listed(list(names.values()))} to draw")
+            continue
         heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")
         note = str(rows.note.iloc[0]) if "note" in rows else ""
         heading = marked(heading, note == SYNTHETIC) + (CREDIT if "ECMWF" in note else "")
-        figure, axes = panels([labels(every)[i] for i in picks], heading, 1, (8, 1.6))
-        for ax, channel in zip(axes, [every[i] for i in picks], strict=True):
+        figure, axes = panels([names[channel] for channel in picks], heading, 1, (8, 1.6))
+        for ax, channel in zip(axes, picks, strict=True):
             own, data = look(channel.name, channel.units), series[channel]
             for low, high in [("q10", "q90"), ("q25", "q75")] if "q10" in data else []:
                 ax.fill_between(data.valid_time, own(data[low]), own(data[high]), color="C0", alpha=0.2, lw=0)
@@ -417,7 +427,7 @@ def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
         yield from meteograms(path, args.vars)
         return
     file = path / "scores.nc" if path.is_dir() else path.with_suffix(".nc") if path.name == "scores.csv" else path
-    if not file.is_file() or file.suffix.lower().startswith((".grib", ".grb")):
+    if not file.is_file() or SUFFIXES.get(file.suffix.lower()) == "grib":
         raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast as netCDF or CSV")
     box = parse_region(args.region) if args.region else ()
     with xr.open_dataset(file, engine="netcdf4", decode_timedelta=True) as dataset:
@@ -430,11 +440,12 @@ def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
 
 
 def save(picture: Any, path: Path, suffix: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".gif":
-        picture.save(path, writer="pillow", dpi=80)
-    else:
-        picture.savefig(path := path.with_name(f"{path.name}.{suffix}"))
+    animated = path.suffix == ".gif"
+    with atomic(path := path if animated else path.with_name(f"{path.name}.{suffix}")) as partial:
+        if animated:
+            picture.save(partial, writer="pillow", dpi=80)
+        else:
+            picture.savefig(partial)
     print(f"wrote {path}")
 
 
@@ -473,9 +484,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if len(runs) > 1 or (path in runs and not (path / "scores").exists()):
                     continue
                 path = path / "scores"
-            for name, picture in pictures(path, args):
-                save(picture, out / name, args.format)
+            with in_turn(path) if out == path / "plots" else nullcontext():  # or new scores would get these pictures
+                for name, picture in pictures(path, args):
+                    save(picture, out / name, args.format)
 
 
 if __name__ == "__main__":
-    command(main)
+    command(main, LESS_MEMORY)

@@ -9,9 +9,10 @@ so nothing that it names is run. Before it saves, the import has to repeat the a
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 
 import train
 from data import DEFAULT_STORE, Store
-from forecast import initial_frames
+from forecast import Initial, initial_frames
 from formats import downloads
 from formats.fields import attempt, usable
 from formats.files import open_zarr
@@ -31,6 +32,7 @@ from support.cli import Parser, command
 from support.errors import UserError, first_line, listed, needs_extra
 from support.files import locked
 from support.grids import Grid
+from support.hardware import pick_precision
 from support.periods import STEP, Period, Periods, dates, hours
 from support.record import Record
 from support.variables import VARIABLES, Channel, otter_channels
@@ -38,6 +40,7 @@ from support.variables import VARIABLES, Channel, otter_channels
 NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
 IN_THOUSANDS = "geopotential", "geopotential_at_surface", "mean_sea_level_pressure"  # in their statistics
 TOLERANCE, MEMBER_TOLERANCE = 0.05, 0.7  # of the 24 h change
+LESS_MEMORY = "an import holds the weights in float32; import on a larger machine, and copy the run"
 CHANNELS = [channel for channel in otter_channels() if VARIABLES[channel.name].kind != "static"]
 STATICS = [channel for channel in otter_channels() if channel not in CHANNELS]
 THEIR_STAGES = "down_swin_stages.0", "down_swin_stages.1", "bottom_swin_stage", "up_swin_stages.0", "up_swin_stages.1"
@@ -103,7 +106,7 @@ def read_design(repository: Repository) -> Design:
         raise UserError(f"{repository.folder} uses {listed(used)}, which nanoOtter does not build")
     dim, _, _, patch = repository.shape("tokeniser.conv.weight")
     blocks = {name.partition(".first_block")[0] for name in repository.shapes if ".first_block." in name}
-    ensemble = bool(repository.setting("constants.validation.mc_dropout"))
+    ensemble = any(repository.setting(f"constants.{key}") for key in ("validation.mc_dropout", "ensemble.enabled"))
     rates = [
         repository.setting(f"constants.training.{key}_rate", network(f"{key}_rate")) for key in ("dropout", "drop_path")
     ]
@@ -207,14 +210,19 @@ def new_record(repository: Repository, design: Design, store: str, source: dict[
 # ---- The proof
 
 
+class Check(NamedTuple):
+    initial: Initial
+    steps: int
+    judge: Callable[[np.ndarray], tuple[bool, str]]  # whether a forecast passes, and how it did
+
+
 @torch.no_grad()
-def forecast_from(model: Forecaster, era5: Sequence[str], start: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The frame at `start`, and the forecast. Also sets the size of a 6-hour change, which is not published."""
-    frames, _ = initial_frames(model, era5, str(dates(start)))
-    past = torch.from_numpy(frames)
+def forecast_from(model: Forecaster, initial: Initial, steps: int) -> np.ndarray:
+    """Also sets the size of a 6-hour change, which is not published."""
+    past = torch.from_numpy(initial.frames)
     model.change[:, 0, 0] = past.diff(dim=0).square().mean((0, 2, 3)).sqrt()
-    *_, last = model.rollout(past[None], torch.tensor([start]), steps, seeds=[0])
-    return frames[-1], last[0].numpy()
+    *_, last = model.rollout(past[None], torch.tensor([initial.time]), steps, seeds=[0])
+    return last[0].numpy()
 
 
 def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
@@ -222,7 +230,7 @@ def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -
     return float(np.sqrt(np.mean((difference / model.scale.numpy()[columns]) ** 2 * model.grid.area())))
 
 
-def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> None:
+def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> Check:
     def read() -> xr.Dataset:
         reference = xr.decode_cf(open_zarr(str(file)), decode_timedelta=True)
         reference = reference.isel(time=0, realization=0, missing_dims="ignore").sel(
@@ -238,27 +246,47 @@ def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> None
                 maps[i] = values
     if not maps:
         raise UserError(f"{file} has none of the model's fields at 24 h on its grid")
-    start = int(hours(reference.time.values))
+    initial = initial_frames(model, era5, str(dates(hours(reference.time.values))))
     columns, theirs = list(maps), np.stack(list(maps.values()))
-    initial, ours = (frame[columns] for frame in forecast_from(model, era5, start, 24 // STEP))
-    difference, change = rms(model, ours - theirs, columns), rms(model, theirs - initial, columns)
+    change = rms(model, theirs - initial.frames[-1, columns], columns)
     limit = MEMBER_TOLERANCE if model.design.dropout_ensemble else TOLERANCE
-    result = f"differs from the reference by {difference:.2g} deviations, {difference / change:.1%} of the change"
-    if not difference <= limit * change:
-        raise UserError(
-            f"the 24 h forecast {result}, where {limit:.0%} is allowed; nothing was saved. Is --era5 their ERA5?"
-        )
-    print(f"the 24 h forecast from {dates(start)} {result}")
+
+    def judge(ours: np.ndarray) -> tuple[bool, str]:
+        error = rms(model, ours[columns] - theirs, columns)
+        result = f"differs from the reference by {error:.2g} deviations, {error / change:.1%} of the change"
+        return error <= limit * change, f"{result}, where {limit:.0%} is allowed"
+
+    return Check(initial, 24 // STEP, judge)
 
 
-def beat_persistence(model: Forecaster, era5: Sequence[str]) -> None:
-    start = int(hours("2020-07-01"))
-    truth = initial_frames(model, era5, str(dates(start + STEP)))[0][-1]
-    initial, ours = forecast_from(model, era5, start, 1)
-    ratio = rms(model, ours - truth) / rms(model, initial - truth)
-    if not ratio < 1:
-        raise UserError(f"the 6 h forecast has {ratio:.2f} times the error of persistence; nothing was saved")
-    print(f"there is no reference; the 6 h forecast from {dates(start)} has {ratio:.2f} times the error of persistence")
+def beat_persistence(model: Forecaster, era5: Sequence[str]) -> Check:
+    initial = initial_frames(model, era5, "2020-07-01T00")
+    truth = initial_frames(model, era5, "2020-07-01T06").frames[-1]
+
+    def judge(ours: np.ndarray) -> tuple[bool, str]:
+        ratio = rms(model, ours - truth) / rms(model, initial.frames[-1] - truth)
+        return ratio < 1, f"has no reference, and {ratio:.2f} times the error of persistence"
+
+    return Check(initial, 1, judge)
+
+
+def prove(model: Forecaster, check: Check) -> None:
+    """It must pass in float32. If this CPU would rather run it in bfloat16, also find out whether it may."""
+    exact = forecast_from(model, check.initial, check.steps)
+    passed, result = check.judge(exact)
+    result = f"the {STEP * check.steps} h forecast from {dates(check.initial.time)} {result}"
+    if not passed:
+        raise UserError(f"{result}; nothing was saved. Is --era5 their ERA5?")
+    print(result, flush=True)
+    if pick_precision(None, model.device, model.design.dim) == torch.bfloat16:
+        model.precision = torch.bfloat16
+        rounded = forecast_from(model, check.initial, check.steps)
+        change = exact - check.initial.frames[-1]  # one field's harm would be lost in the mean over all
+        worst = np.max([rms(model, (rounded - exact)[i], i) / rms(model, change[i], i) for i in range(len(change))])
+        safe = bool(check.judge(rounded)[0] and worst <= TOLERANCE)
+        model.design, model.precision = replace(model.design, bfloat16_checked=safe), torch.float32
+        verdict = "passes, so a CPU will use that" if safe else "fails, so a CPU will use float32"
+        print(f"in bfloat16 a field moves by up to {worst:.1%} of its change; the check {verdict}")
 
 
 # ---- The command
@@ -293,7 +321,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     out = args.out or runs.RUNS / Path(args.name.split("@")[0]).resolve().name
     with locked(out):
-        if any(out.iterdir()):
+        if any(file.name != "settings.json" for file in out.glob("[!.]*")):  # the rest is what a killed import leaves
             raise UserError(f"{out} already holds a run; use it, or choose another --out")
         folder, source = locate(args.name)
         repository = Repository(folder)
@@ -315,13 +343,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{source['repository']}: {model.size():,} parameters on {grid}; checking them, in float32", flush=True)
 
         if (reference := folder / "reference_forecast.zarr").exists():
-            repeat_reference(model, reference, args.era5)
+            prove(model, repeat_reference(model, reference, args.era5))
         else:
-            beat_persistence(model, args.era5)
-        save(model, out / "model.pt")
+            prove(model, beat_persistence(model, args.era5))
         runs.describe(model, out)
+        save(model, out / "model.pt")
     print(f"saved {out / 'model.pt'}")
 
 
 if __name__ == "__main__":
-    command(main)
+    command(main, LESS_MEMORY)

@@ -60,6 +60,9 @@ from support.testing import (
     as_frames,
     as_grib,
     convert,
+    csv_scores,
+    curve,
+    drawn,
     everything,
     log,
     new_cds,
@@ -67,6 +70,7 @@ from support.testing import (
     same_weights,
     spawn,
     store_bytes,
+    store_of_values,
     weather,
     weights,
     wet_weather,
@@ -562,10 +566,7 @@ def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
 
 
 def store_of_times(times, values=None):
-    values = np.zeros((len(times), 1, 2, 2)) if values is None else values
-    data.create_store(Path("dates"), Grid.regular(2, 2), [Channel("x", None, "1")], {})
-    data.append(Path("dates"), [(times, values.astype(np.float32))])
-    return Store("dates")
+    return store_of_values("dates", times, np.zeros((len(times), 1, 2, 2)) if values is None else values)
 
 
 @pytest.mark.parametrize(
@@ -1008,7 +1009,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(store, base_run):
 
 def test_running_out_of_memory_names_the_flags():
     with pytest.raises(SystemExit, match=r"out of memory.*--batch-size.*--low-memory"):
-        cli.command(lambda: torch.empty(2**60, dtype=torch.uint8))
+        cli.command(lambda: torch.empty(2**60, dtype=torch.uint8), train.LESS_MEMORY)
 
 
 def two_processes(script, *flags, prelude="", exit_code=0):
@@ -1130,13 +1131,16 @@ def test_each_card_gets_its_half_precision(capability, expected, monkeypatch):
         ("x86_64", False, False, True, torch.float32),  # Ice Lake, where oneDNN emulates it
         ("aarch64", False, False, True, torch.bfloat16),  # Graviton 3
         ("aarch64", False, False, False, torch.float32),  # Graviton 2
+        ("arm64", False, False, True, torch.bfloat16),  # a Mac, with a torch that has oneDNN
+        ("arm64", False, False, None, torch.float32),  # and with one that has not, as its usual wheel
     ],
 )
 def test_each_cpu_gets_bfloat16_where_it_is_native(machine, avx512_bf16, amx, onednn, expected, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx512_bf16)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn, raising=False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn + 0, raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn is not None)
     assert hardware.pick_precision(None, torch.device("cpu"), 512) == expected
 
 
@@ -1394,13 +1398,6 @@ def test_area_weights():
     assert (area[0, 0], area[60, 0]) == pytest.approx((0.00518318, 1.58384106), abs=1e-8)
 
 
-def csv_scores(folder):
-    with Path(folder, "scores.csv").open() as file:
-        reader = csv.reader(file)
-        assert next(reader) == ["model", "variable", "level", "region", "lead_hours", "metric", "value"]
-        return {tuple(row[:-1]): float(row[-1]) for row in reader}
-
-
 def test_persistence_on_real_era5_equals_weatherbench_x(real):
     run(data, real / "era5-winter", "--out winter")
     run(
@@ -1461,7 +1458,7 @@ def test_smoothed_climatology_equals_a_plain_loop():
     store = store_of_times(times, values)
     moments = [time.timetuple() for time in dates(times).tolist()]
     for _ in "computed", "cached":
-        climatology = Climatology(store, np.arange(len(times)), Period.parse("2020"))
+        climatology = Climatology(store, np.arange(len(times)), Period.parse("2003"), None)
         for when, day, hour in ("2020-01-03T06", 3, 6), ("2020-12-31T18", 366, 18), ("2021-07-01T00", 182, 0):
             apart = np.array([min(abs(m.tm_yday - day), 366 - abs(m.tm_yday - day)) for m in moments])
             window = np.maximum(0, 1 - apart / 30) * [m.tm_hour == hour for m in moments]
@@ -1501,8 +1498,9 @@ def test_the_climatology_does_not_follow_the_model(trained):
         run(evaluate, trained, "child --lead-hours 6 --out one"),
         run(evaluate, "child", trained, "--lead-hours 6 --out two"),
     )
-    scores, key = csv_scores("one"), (MSL, "", "global", "6", "acc")
+    scores, key = csv_scores("one"), (MSL, "", "global", "6", "rmse")
     assert scores == csv_scores("two") and scores["child", *key] == scores["otter", *key]
+    assert ("climatology", *key) in scores
 
 
 def test_caveats_are_in_the_table_the_file_and_the_pictures(store, monkeypatch, capsys):
@@ -1565,8 +1563,8 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
     names = "=1+1", "a$b^$,c"
     for name, folder in zip(names, (trained, trained_fuxi), strict=True):
         shutil.copytree(folder, name)
-    run(evaluate, *names, "--test 2001-01-26:2001-01-30 --lead-hours 12 --out both")
-    run(evaluate, names[1], "--test 2001-01-26:2001-01-30 --lead-hours 12 --out one")
+    run(evaluate, *names, "--train 2001 --test 2001-01-26:2001-01-30 --lead-hours 12 --out both")
+    run(evaluate, names[1], "--train 2001 --test 2001-01-26:2001-01-30 --lead-hours 12 --out one")
     both, one = csv_scores("both"), csv_scores("one")
     assert {key[0] for key in both} == {"'=1+1", "a$b^$,c", "persistence", "climatology"}
     assert all(both[key] == value for key, value in one.items())
@@ -1589,10 +1587,10 @@ def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkey
 
 
 def test_spread_and_skill_agree_for_a_calibrated_ensemble():
-    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], [1], torch.device("cpu"))
+    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], [1], 12 * np.arange(200), torch.device("cpu"))
     draws = 3 * torch.randn(200, 4, 1, 17, 32)
     scorer.add(0, [draws[:, 1:]], draws[:, 0], torch.zeros(200, 1, 17, 32))
-    scores = scorer.dataset(12 * np.arange(200)).sel(region="global")
+    scores = scorer.dataset().sel(region="global")
     expected = [1, 3 / math.pi**0.5, 3 * (4 / 3) ** 0.5]
     assert [scores[name].item() for name in ("spread_skill", "crps", "rmse")] == pytest.approx(expected, rel=0.01)
 
@@ -1666,7 +1664,7 @@ def test_published_table_gives_hres_on_its_own_analysis(real):
 
 
 def test_a_box_equal_to_europe_gives_europes_scores(trained, capsys):
-    run(evaluate, trained, "--lead-hours 12 --region 35 75 -12.5 42.5 --out scores")
+    run(evaluate, trained, "--train 2001 --lead-hours 12 --region 35 75 -12.5 42.5 --out scores")
     scores = xr.load_dataset("scores/scores.nc")[["rmse", "bias", "acc", "activity"]]
     xr.testing.assert_allclose(scores.sel(region="box", drop=True), scores.sel(region="europe", drop=True), rtol=1e-12)
     assert "box RMSE" in capsys.readouterr().out
@@ -1676,7 +1674,7 @@ def test_a_box_equal_to_europe_gives_europes_scores(trained, capsys):
 
 
 def test_the_validation_period_and_activity(trained):
-    run(evaluate, trained, "--test val --lead-hours 6 --out scores")
+    run(evaluate, trained, "--test val --train 2001 --lead-hours 6 --out scores")
     scores, field = xr.load_dataset("scores/scores.nc"), weather(120)[MSL].astype(float)
     assert scores.test_period == "2001-01-25T00:2001-01-27T18"
     before, after = (area_mean((field[i:108:2] - field[:96].mean("time")) ** 2).mean().item() ** 0.5 for i in (96, 97))
@@ -1860,10 +1858,10 @@ def test_grib_holds_the_netcdfs_values(folder, wet, request):
     made = xr.load_dataset("f.nc").squeeze("time")
     assert made.model == checkpoint.name and made.valid_time[1] == np.datetime64("2001-01-31T06")
     read = {key: x for part in cfgrib.open_datasets("f.grib2", dict(indexpath="")) for key, x in part.items()}
-    names = dict(z=Z, t2m=T2M, msl=MSL) | (dict(tp=RAIN, sst=SST) if folder == "wet" else {})
+    names = dict(z=Z, t2m=T2M, msl=MSL) | (dict(unknown=RAIN, sst=SST) if folder == "wet" else {})
     assert set(read) == set(names)
     for key, name in names.items():
-        ours, theirs = made[name], read[key].transpose("step", ...).sortby("latitude") / (1000 if key == "tp" else 1)
+        ours, theirs = made[name], read[key].transpose("step", ...).sortby("latitude") / (1000 if name == RAIN else 1)
         theirs = theirs.sortby("isobaricInhPa") if key == "z" else theirs
         assert np.array_equal(theirs.valid_time, made.valid_time) and np.allclose(theirs.longitude, made.longitude)
         assert np.allclose(theirs, ours, rtol=2e-7, atol=float(ours.max() - ours.min()) / 2**15, equal_nan=True)
@@ -1876,7 +1874,7 @@ def test_grib_holds_the_netcdfs_values(folder, wet, request):
 def test_cdo_lists_all_of_a_grib_forecast(wet):
     run(forecast, wet / "run", wet / "store", "--lead-hours 12 --out f.grib2")
     listing = subprocess.run(["cdo", "sinfon", "f.grib2"], capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"P16 +: (\w+)", listing) == ["z", "2t", "msl", "sst", "tp"]
+    assert re.findall(r"P16 +: (\w+)", listing) == ["z", "2t", "msl", "sst", "param8"]
     assert "50000 to 85000" in listing and re.findall(r"2001-01-31 (\d\d)", listing) == ["00", "06"]
 
 
@@ -2003,30 +2001,13 @@ def test_pictures_of_a_run_and_a_forecast(trained):
         run(plot, "files/0.nc")
 
 
-def drawn(monkeypatch, *words):
-    """The figures that plot.py saves, by name."""
-    figures = {}
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path: figures.update({path.stem: self}))
-    monkeypatch.setattr(
-        "matplotlib.animation.Animation.save", lambda self, *_, **__: vars(self).update(_draw_was_started=True)
-    )
-    run(plot, *words)
-    return figures
-
-
-def curve(figure, title, name):
-    (axes,) = [axes for axes in figure.axes if axes.get_title() == title]
-    (line,) = [line for line in axes.lines if line.get_label() == name]
-    return dict(zip(*line.get_data(), strict=True))
-
-
 def test_plotted_scores_are_the_written_ones(trained, monkeypatch):
     run(evaluate, trained, "--lead-hours 12 --out scores")
     written, figures = csv_scores("scores"), drawn(monkeypatch, "scores --region europe")
     for lead in 6, 12:
         europe = written["otter", Z, "850", "europe", str(lead), "rmse"]
         assert curve(figures["rmse"], "z850", "otter")[lead] == pytest.approx(europe)
-        ours, baseline = (written[name, MSL, "", "global", str(lead), "rmse"] for name in ("otter", "persistence"))
+        ours, baseline = (written[name, MSL, "", "europe", str(lead), "rmse"] for name in ("otter", "persistence"))
         assert curve(figures["skill"], "msl", "otter")[lead] == pytest.approx(100 - 100 * ours / baseline)
 
 
@@ -2121,7 +2102,7 @@ def test_no_import_runs_in_a_circle_and_formats_knows_only_the_vocabulary():
                 imports[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)} & set(files)
     graphlib.TopologicalSorter(imports).prepare()
     outside = {other for name in files if "formats" in name for other in imports[name] if "formats" not in other}
-    assert outside == {"support.errors", "support.grids", "support.periods", "support.variables"}
+    assert outside == {"support.errors", "support.files", "support.grids", "support.periods", "support.variables"}
     assert not imports["muon"]
 
 

@@ -9,7 +9,6 @@ so resuming needs only the weights and the optimisers' state. The defaults below
 Recipes, backbones and parents are tables of other defaults, and `merge` lays one over another.
 """
 
-import copy
 import itertools
 import math
 import time
@@ -28,7 +27,7 @@ from model import BACKBONES, Design, Forecaster, load, read_checkpoint, save, se
 from muon import Muon
 from support import cli, hardware, lineage, processes, runs, toy
 from support.cli import CHANCE, COUNT, REAL, SHARE, as_typed, flag_group, number
-from support.errors import LESS_MEMORY, UserError
+from support.errors import UserError
 from support.grids import parse_region, weights_in
 from support.periods import split, spread
 from support.processes import RANK, WORLD
@@ -52,7 +51,7 @@ class Settings:
     seed: int = run(0, "seeds the weights, the order of samples and dropout (0)", type=number(int, 0, 2**63 - 1))
 
     device: str | None = one_step(None, "cpu, cuda or cuda:N (cuda if there is one)", metavar="D")
-    precision: str | None = one_step(None, "of the backbone (half, where it is native)", choices=cli.PRECISIONS)
+    precision: str | None = one_step(None, "of the backbone (half, where it is native)", choices=hardware.PRECISIONS)
     compile: bool | None = one_step(None, "use torch.compile (on a GPU, if the run repays it)")
     low_memory: bool = one_step(False, "recompute activations, and by default split a step into single samples")
     batch_size: int = one_step(4, "samples in one forward pass", type=COUNT)
@@ -151,6 +150,7 @@ DEMO_ROLLOUT = dict(steps=80, lr=1e-3, val_every=1000)
 DEMO_WIDEST, DEMO_HEAD = 512, 16  # the widest network that is still a demo, and the width of one of its heads
 ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the rest
 
+LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory, or a smaller model"
 SAVE_SECONDS = 25 * 60
 VALIDATION_SAMPLES = 64
 VALIDATED = "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}"
@@ -314,7 +314,7 @@ class Trainer:
             block.recompute = settings.low_memory
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
-        self.working = model if precision == torch.float32 else copy.deepcopy(model).place(device, settings.precision)
+        self.working = model if precision == torch.float32 else model.twin().place(device, precision)
         self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
         self.optimisers = make_optimisers(model, settings, precision)
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
@@ -383,7 +383,7 @@ class Trainer:
             if not all(weight.isfinite().all() for weight in self.model.parameters()):
                 raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
             states = [optimiser.state_dict() for optimiser in self.optimisers]
-            save(self.model, out / "resume.pt", optimisers=states, loss_scale=self.loss_scale)
+            save(self.model, out / "resume.pt", private=True, optimisers=states, loss_scale=self.loss_scale)
             if self.model.record.step:
                 save(self.model, out / "model.pt")
         processes.wait_for_all()  # torchrun kills them all soon after one has exited
@@ -426,7 +426,7 @@ def fit(
         trainer.restore(out)
     else:
         trainer.save(out)  # so that --resume finds the run, however early it is killed
-        runs.describe(model, out)
+    runs.describe(model, out)
 
     batches = source.batches(training_rows(model, source, settings), model.device)
     bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
@@ -555,7 +555,8 @@ def from_scratch(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
 
 def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
     parent = load(typed["init_from"])
-    store, rate = Store(typed.get("data", parent.record.store)), parent.record.pretraining["lr"]
+    store = Store(typed.get("data") or runs.store_of(parent, typed["init_from"]))
+    rate = parent.record.pretraining["lr"]
     converts = typed.get("frames", 1) > parent.design.frames
     rollouts = typed.get("rollout", Settings.rollout)[1] > 1 and not converts
     members = typed.get("ensemble", parent.record.settings["ensemble"])
@@ -595,4 +596,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    cli.command(main)
+    cli.command(main, LESS_MEMORY)

@@ -7,18 +7,21 @@ import time
 import urllib.parse
 import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import Field, Unusable, attempt
+from formats.fields import Field, Unusable, attempt, http_status
 from formats.files import decoded, open_inputs, open_zarr
 from support.errors import UserError, first_line, listed, needs_extra, size_text
+from support.files import atomic, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
 from support.variables import Channel
@@ -30,6 +33,8 @@ WEATHERBENCH = {
     "1440x721": "1959-2022-6h-1440x721.zarr",
 }
 ANALYSES = Path("datasets/ecmwf")
+FRESH = 24  # hours: the age of the oldest analysis that is used without being named
+PATIENCE = 60  # seconds of silence from a server
 ECMWF_NAMES = {
     "geopotential": "gh", "specific_humidity": "q", "temperature": "t", "u_component_of_wind": "u",
     "v_component_of_wind": "v", "vertical_velocity": "w", "relative_humidity": "r", "vorticity": "vo",
@@ -72,6 +77,11 @@ class NotPublished(UserError):
     """A run is not on the server, or only some of it is."""
 
 
+def is_message(contents: bytes) -> bool:
+    """Whether some bytes are one whole message of GRIB 2."""
+    return contents[:4] + contents[-4:] == b"GRIB7777" and int.from_bytes(contents[8:16]) == len(contents)
+
+
 class OpenData:
     """Step 0 of the IFS runs, which is their analysis. What has been fetched is kept in ANALYSES."""
 
@@ -88,46 +98,81 @@ class OpenData:
         for name, own in levels.items():
             self.requests[tuple(own)].append(name)
         try:
-            self.client = Client(mirror or "ecmwf", maximum_retries=1, retry_after=0)  # `attempt` tries again
+            self.client = Client((mirror or "ecmwf").rstrip("/"), maximum_retries=1)  # `attempt` tries again
         except ValueError:
             raise UserError(f"--mirror {mirror} is not ecmwf, aws, azure, google or a URL") from None
         send = self.client.session.request
-        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=60))
+        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=PATIENCE))
+        self.whole: dict[str, bytes] = {}  # the last file from a server that does not send parts
 
     def files(self, when: int) -> list[Path]:
         files = []
         for levels, names in self.requests.items():
-            contents = hashlib.sha256(repr((levels, names)).encode()).hexdigest()[:8]
+            contents = hashlib.sha256(repr((self.client.url, levels, names)).encode()).hexdigest()[:12]
             files.append(file := ANALYSES / f"{dates(when)}-{contents}.grib2")
             if not file.exists():
-                attempt(f"{self.client.url} at {dates(when)}", lambda: self.fetch(when, levels, names, file))  # noqa: B023
+                self.fetch(when, *self.locate(when, levels, names), file)
         return files
 
-    def fetch(self, when: int, levels: Sequence[int], names: list[str], file: Path) -> None:
-        import eccodes
-        import requests
+    def attempt(self, when: int, request: Callable[[], Any]) -> Any:
+        """Make one request about a run, again if need be."""
 
-        request = dict(date=dates(when).item(), step=0, type="fc", param=names, levtype="pl" if levels else "sfc")
-        missing = NotPublished(
-            f"{self.client.url} lacks the run of {dates(when)} UTC, or some of its {listed(names, 8)}: it is not yet "
+        def once() -> Any:
+            try:
+                return request()
+            except OSError as error:
+                if http_status(error) in (404, 416):  # or the file is as yet shorter than its index says
+                    raise self.missing(when) from None
+                raise
+            except ValueError as error:  # an index that was cut short is not JSON
+                raise self.missing(when) if "Cannot find index entries" in str(error) else OSError(error) from None
+
+        return attempt(f"{self.client.url} at {dates(when)}", once)
+
+    def missing(self, when: int) -> NotPublished:
+        names = [name for names in self.requests.values() for name in names]
+        return NotPublished(
+            f"{self.client.url} lacks the run of {dates(when)} UTC, or some of its {listed(names, 12)}: it is not yet "
             "published, or no longer kept. Give another --start; for older runs, try --mirror aws"
         )
-        ANALYSES.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=ANALYSES) as scratch:
-            partial = Path(scratch, file.name)
-            try:
-                result = self.client.retrieve(request | (dict(levelist=list(levels)) if levels else {}), str(partial))
-            except requests.HTTPError as error:
-                raise missing if error.response is not None and error.response.status_code == 404 else error from None
-            except ValueError as error:
-                raise missing if "Cannot find index entries" in str(error) else OSError(error) from None
-            parts = [length for _, ranges in result.urls for _, length in ranges]
-            if len(parts) < len(names) * max(1, len(levels)):
-                raise missing
-            with partial.open("rb") as stream:
-                if partial.stat().st_size != sum(parts) or eccodes.codes_count_in_file(stream) != len(parts):
-                    raise OSError("the download is cut short")
-            partial.rename(file)
+
+    def locate(self, when: int, levels: Sequence[int], names: list[str]) -> tuple[str, Sequence[tuple[int, int]]]:
+        """The address of a run's file, and the offset and length of each field, by its index.
+
+        The client's own download starts again after any failure, and sends most of its requests with no time limit.
+        """
+        request = dict(date=dates(when).item(), step=0, type="fc", param=names, levtype="pl" if levels else "sfc")
+        request |= dict(levelist=list(levels)) if levels else {}
+        ((url, parts),) = self.attempt(when, lambda: self.client._get_urls(request, use_index=True).urls)
+        if len(parts) < len(names) * max(1, len(levels)):
+            raise self.missing(when)
+        return url, parts
+
+    def fetch(self, when: int, url: str, parts: Sequence[tuple[int, int]], file: Path) -> None:
+        """Each field is kept as it arrives, for a later try or command, until all are there."""
+        arrived = file.with_name(f".{file.stem}")
+        with in_turn(ANALYSES):
+            if not file.exists():  # another process may have fetched it meanwhile
+                pieces = [arrived / f"{offset}-{length}" for offset, length in parts]
+                for piece, part in zip(pieces, parts, strict=True):
+                    if not piece.exists():
+                        message = self.attempt(when, partial(self.message, url, *part))
+                        with atomic(piece) as new:
+                            new.write_bytes(message)
+                with atomic(file) as new, new.open("wb") as stream:
+                    stream.writelines(piece.read_bytes() for piece in pieces)
+            shutil.rmtree(arrived, ignore_errors=True)
+
+    def message(self, url: str, offset: int, length: int) -> bytes:
+        message = self.whole.get(url, b"")[offset : offset + length]
+        if not is_message(message):
+            response = self.client.session.get(url, headers={"Range": f"bytes={offset}-{offset + length - 1}"})
+            response.raise_for_status()
+            self.whole = {} if response.status_code == 206 else {url: response.content}
+            message = response.content[offset : offset + length] if self.whole else response.content
+        if not is_message(message):
+            raise OSError("the download is cut short, or is not GRIB")
+        return message
 
     def history(self, frames: int, start: int | None) -> tuple[list[Path], int]:
         """The files of some frames that end at `start`, or at the latest complete run; and that time."""
@@ -136,15 +181,20 @@ class OpenData:
         return [file for when in times for file in self.files(when)], start
 
     def latest(self) -> int:
-        now = int(time.time() / 3600) // STEP * STEP
-        for when in range(now, now - 48, -STEP):
-            try:
-                self.files(when)
-                return when
-            except NotPublished:
-                continue
+        now = time.time() / 3600
+        for when in range(int(now) // STEP * STEP, int(now) - 2 * FRESH, -STEP):
+            with suppress(NotPublished):
+                if now - when <= FRESH:
+                    self.files(when)
+                    return when
+                for levels, names in self.requests.items():
+                    self.locate(when, levels, names)
+                raise UserError(
+                    f"the latest run at {self.client.url} is {now - when:.0f} hours old, and over {FRESH} is stale; "
+                    f"try later or another --mirror or, to use it all the same, give --start {dates(when)}"
+                )
         raise UserError(
-            f"{self.client.url} has no complete run since {dates(now - 48)}; try --mirror aws, or give --start"
+            f"{self.client.url} has no complete run in the last {2 * FRESH} hours; try --mirror aws, or give --start"
         )
 
     def period(self, period: Period) -> list[Path]:
@@ -179,13 +229,18 @@ def from_hub(repository: str, revision: str | None, patterns: list[str]) -> Path
     with needs_extra("hub"):
         from huggingface_hub import snapshot_download
 
-    try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # its errors have no common base
-        raise UserError(
-            f"cannot download {repository} from Hugging Face: {first_line(error)}\n"
-            "Check the name and the connection, and run this again; or name a folder that holds its files"
-        ) from error
+    def download() -> Path:  # what has arrived stays in the cache
+        try:
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # its errors have no common base
+            if (status := http_status(error) or http_status(error.__cause__)) == 429 or status >= 500:
+                raise ConnectionError(f"the server is busy, with status {status}") from error
+            raise UserError(
+                f"cannot download {repository} from Hugging Face: {first_line(error)}\n"
+                "Check the name and the connection, and run this again; or name a folder that holds its files"
+            ) from error
+
+    return attempt(f"hf://{repository}", download)
 
 
 def statistics(name: str, where: str | None) -> xr.Dataset:
@@ -194,9 +249,13 @@ def statistics(name: str, where: str | None) -> xr.Dataset:
 
     def read() -> bytes:
         try:
-            return urllib.request.urlopen(source, timeout=60).read() if "://" in source else Path(source).read_bytes()
+            return (
+                urllib.request.urlopen(source, timeout=PATIENCE).read()
+                if "://" in source
+                else Path(source).read_bytes()
+            )
         except OSError as error:
-            if "://" in source and getattr(error, "status", None) not in (403, 404):
+            if "://" in source and http_status(error) not in (403, 404):
                 raise
             raise UserError(f"cannot read {source} ({error}); name a folder or URL that has it with --stats") from None
 

@@ -69,6 +69,11 @@ def conversion(units: str, to: str) -> tuple[float, float] | None:
     return next((factors for spellings, factors in UNITS[to].items() if units in spellings.split()), None)
 
 
+def http_status(error: BaseException | None) -> int:
+    """Of a failed request, as aiohttp, urllib, requests and httpx give it; or 0."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
+
+
 def attempt(source: str, action: Callable[[], Any]) -> Any:
     """Do some reading. A download that fails is tried again; whatever fails in the end names its source."""
     pauses = iter(PAUSES if "://" in source else ())
@@ -83,8 +88,8 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
                 raise UserError(
                     f"cannot read {source}: it is truncated, damaged or not weather data ({cause})"
                 ) from error
-            if isinstance(error, FileNotFoundError | ValueError) or getattr(error, "status", 0) in (401, 403):
-                raise UserError(f"cannot read {source} ({cause}); check the address, or give --mirror") from error
+            if isinstance(error, FileNotFoundError | ValueError) or http_status(error) in (401, 403):
+                raise UserError(f"cannot read {source} ({cause}); check the address, or use another copy") from error
             if (pause := next(pauses, None)) is None:
                 raise UserError(f"cannot read {source} ({cause}); the same command continues from here") from error
             tqdm.write(f"download failed ({cause}); trying again in {pause} s")
@@ -329,8 +334,9 @@ def usable(found: Sequence[Field | Unusable], asked: Sequence[str] | None) -> li
 
 def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, dict[Any, Any]]:
     """The canonical grid, and the indices that bring a file's axes to it. Refuses anything but the globe."""
-    lat, rows = np.unique(np.atleast_1d(lat).astype(np.float32).astype(float).round(5), return_index=True)
-    east = (np.atleast_1d(lon).astype(float) + 1e-3) % 360 - 1e-3
+    lat, lon = (np.atleast_1d(axis).astype(float) for axis in (lat, lon))
+    rows = np.unique(lat.astype(np.float32), return_index=True)[1]
+    lat, east = lat[rows], (lon + 1e-3) % 360 - 1e-3
     columns = np.argsort(east, kind="stable")
     columns = columns[np.diff(east[columns], prepend=-1) > 1e-3]  # 360 repeats 0
     even = max(0.0, round(east[columns[0]], 4)) + np.arange(len(columns)) * 360 / len(columns)
@@ -348,7 +354,9 @@ def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, di
             return slice(len(index) - 1, None, -1)
         return slice(len(index)) if (index == ordered).all() else index
 
-    return Grid(lat + 0.0, even), {"latitude": indexer(rows), "longitude": indexer(columns)}
+    own = lon[columns] % 360
+    lon = np.where(np.abs(own - even) < 1e-4, own, even)  # to the last bit, so that xarray aligns a forecast with them
+    return Grid(lat + 0.0, lon), {"latitude": indexer(rows), "longitude": indexer(columns)}
 
 
 def whole_hours(coord: xr.Variable, source: str) -> np.ndarray:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from formats.fields import Field, Unusable, attempt, canonical
 from formats.grib import open_grib
 from support.errors import UserError, needs_extra
+from support.files import watch
 
 MAGIC = dict(classic=rb"CDF[\x01\x02\x05]", hdf=rb"\x89HDF", zip=rb"PK\x03", grib=rb"[\x01\r\n -~]*GRIB...[\x01\x02]")
 SUFFIXES = r"(?i)\.(nc\d?|netcdf|cdf|gri?b\d?|zip)$"
@@ -84,8 +85,22 @@ def open_file(path: Path, source: str, scratch: Path) -> list[Field | Unusable]:
         return open_grib(path, source)
     if kind == "classic":
         check_whole(path, source)
-    with xr.backends.NetCDF4DataStore.open(path) as file:
+    with open_netcdf(path) as file:
         return decoded(xr.open_dataset(file, cache=False, decode_cf=False), source, file.close)
+
+
+def open_netcdf(path: Path) -> xr.backends.NetCDF4DataStore:
+    """xarray opens a file again by its name, so it could read another's values with this one's times and packing."""
+    import netCDF4
+
+    check = watch(path)
+
+    def opener() -> netCDF4.Dataset:
+        dataset = netCDF4.Dataset(path)
+        check()
+        return dataset
+
+    return xr.backends.NetCDF4DataStore(xr.backends.CachingFileManager(opener), mode="r")
 
 
 def check_whole(path: Path, source: str) -> None:

@@ -1,6 +1,8 @@
 """A forecast in WeatherBench's layout, and written a lead at a time as CF netCDF, GRIB 2 or a CSV of places."""
 
 import csv
+import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from formats import grib
 from formats.scores import as_text
@@ -16,8 +19,9 @@ from support.grids import Grid
 from support.periods import dates
 from support.variables import VARIABLES, Channel
 
-LEAD = "prediction_timedelta"
-SUFFIXES = {".nc": "netcdf", ".nc4": "netcdf", ".grib2": "grib", ".grb2": "grib", ".grib": "grib", ".csv": "csv"}
+LEAD, GRID_AXES = "prediction_timedelta", ("latitude", "longitude")
+SUFFIXES = dict.fromkeys([".nc", ".nc4", ".netcdf", ".cdf"], "netcdf") | {".csv": "csv"}
+SUFFIXES |= dict.fromkeys([".grib2", ".grb2", ".gb2", ".grib", ".grb"], "grib")
 COLUMNS = ["place", "valid_time", "lead_hours", "variable", "level", "value", "units"]
 QUANTILES = {"q10": 0.1, "q25": 0.25, "q50": 0.5, "q75": 0.75, "q90": 0.9}
 Places = dict[str, tuple[float, float]]  # latitude and longitude, by name
@@ -52,22 +56,27 @@ def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start
     return dataset.assign_coords(valid_time=(("time", LEAD), [[start + lead]], valid))
 
 
-def at(forecast: Any, latitude: float, longitude: float) -> Any:
+def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     """A dataset or one of its variables at a place, by bilinear interpolation. West may be negative.
 
-    Holes, such as the land in sea temperature, are passed over. Beyond the last row, that row is used.
+    Lists of latitudes and longitudes give an axis `place`. Holes, such as the land in sea temperature, are
+    passed over. Beyond the last row, that row is used.
     """
-    if not (-90 <= latitude <= 90 and -180 <= longitude <= 360):
-        raise UserError(f"{latitude},{longitude} is not a latitude from -90 to 90 and a longitude from -180 to 360")
-    lat, lon = forecast.latitude.values, forecast.longitude.values
-    row, column = np.interp(latitude, lat, np.arange(len(lat))), (longitude - lon[0]) % 360 / 360 * len(lon)
-    rows, columns = np.minimum(int(row) + np.arange(2), len(lat) - 1), (int(column) + np.arange(2)) % len(lon)
-    weights = xr.DataArray(
-        np.outer([1 - row % 1, row % 1], [1 - column % 1, column % 1]), dims=("latitude", "longitude")
-    )
-    corners = forecast.isel(latitude=rows, longitude=columns)
-    point = corners.weighted(weights).mean(weights.dims, keep_attrs=True)
-    return point.assign_coords(latitude=latitude, longitude=longitude)
+    north, east = np.asarray(latitude, float), np.asarray(longitude, float)
+    if north.shape != east.shape or north.ndim > 1 or not ((abs(north) <= 90) & (east >= -180) & (east <= 360)).all():
+        raise UserError(f"{north},{east} is not a latitude from -90 to 90 and a longitude from -180 to 360")
+    lat, lon, place = forecast.latitude.values, forecast.longitude.values, ("place",) * north.ndim
+
+    def neighbours(position: np.ndarray, axis: str) -> tuple[xr.DataArray, xr.DataArray]:
+        """The two indices around each position, and their weights."""
+        where, side = xr.DataArray(position, dims=place), xr.DataArray([0, 1], dims=axis)
+        return where.astype(int) + side, abs(1 - side - where % 1)
+
+    rows, row_weights = neighbours(np.interp(north, lat, np.arange(len(lat))), "row")
+    columns, column_weights = neighbours((east - lon[0]) % 360 / 360 * len(lon), "column")
+    corners = forecast.isel(latitude=rows.clip(max=len(lat) - 1), longitude=columns % len(lon))
+    point = corners.weighted(row_weights * column_weights).mean(("row", "column"), keep_attrs=True)
+    return point.assign_coords(latitude=(place, north), longitude=(place, east))
 
 
 def parse_places(words: Sequence[str]) -> Places:
@@ -109,27 +118,30 @@ def write(parts: Iterator[xr.Dataset], path: Path, kind: str, places: Places) ->
 
 def write_places(parts: Iterator[xr.Dataset], path: Path, places: Places) -> None:
     """`value` is the members' mean. Only an ensemble has the quantiles."""
-    rows: list[dict[str, Any]] = []
-    for part in parts:
-        when = dict(valid_time=f"{dates(part.valid_time.item())}:00Z", lead_hours=part[LEAD].item())
-        about = dict(model=as_text(part.attrs["model"]), note=part.attrs.get("attribution", part.attrs["title"]))
-        for place, (latitude, longitude) in places.items():
-            for (name, level, units), values in channel_values(at(part, latitude, longitude)):
-                numbers = {"value": values.mean().item()}
-                if "number" in values.dims:
-                    numbers |= {key: np.quantile(values, share) for key, share in QUANTILES.items()}
-                row = dict(
-                    place=as_text(place),
-                    variable=as_text(name),
-                    level=level and f"{level:g}",
-                    units=units and as_text(units),
-                )
-                row |= {key: f"{number:.7g}" if np.isfinite(number) else "" for key, number in numbers.items()}
-                rows.append(row | when | dict(latitude=latitude, longitude=longitude) | about)
+    first, names = next(parts), sorted(places, key=as_text)
+    north, east = np.array([places[name] for name in names]).T
+    quantiles, keys, numbers = QUANTILES if "number" in first.dims else {}, [], []
+    for part in itertools.chain([first], parts):
+        when, maps = (f"{dates(part.valid_time.item())}:00Z", part[LEAD].item()), dict(channel_values(part))
+        keys += [((*when, as_text(n), level and f"{level:g}"), units and as_text(units)) for n, level, units in maps]
+        stack = np.stack([values.values.reshape(-1, *values.shape[-2:]) for values in maps.values()])
+        fields = xr.DataArray(stack, {axis: part[axis] for axis in GRID_AXES}, ("channel", "number", *GRID_AXES))
+        values = at(fields, north, east).transpose("number", "channel", "place").values
+        numbers.append(
+            np.array([values.mean(0), *(np.quantile(values, [*quantiles.values()], 0) if quantiles else [])])
+        )
+    about = as_text(first.attrs["model"]), first.attrs.get("attribution", first.attrs["title"])
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys([*COLUMNS, *rows[0]])))
-        writer.writeheader()
-        writer.writerows(sorted(rows, key=lambda row: row["place"]))
+        writer = csv.writer(file)
+        writer.writerow([*COLUMNS, *quantiles, "latitude", "longitude", "model", "note"])
+        for i, name in enumerate(names):
+            own = np.concatenate([lead[..., i] for lead in numbers], 1).T.tolist()  # (leads x channels, statistics)
+            cells = ([f"{x:.7g}" if math.isfinite(x) else "" for x in row] for row in own)
+            place, rest = as_text(name), (*map(str, places[name]), *about)
+            writer.writerows(
+                (place, *key, value, units, *others, *rest)
+                for (key, units), (value, *others) in zip(keys, cells, strict=True)
+            )
 
 
 def write_netcdf(parts: Iterator[xr.Dataset], path: Path) -> None:

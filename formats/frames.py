@@ -86,7 +86,7 @@ class Reader:
             if uses := {level: column[c] for level, c in enumerate(field.channels()) if c in column}:
                 self.uses[field] = uses
         first = next(iter(self.uses))
-        self.grid = grid or first.grid
+        self.grid = next((field.grid for field in self.uses if field.grid.matches(grid)), grid) if grid else first.grid
         for field in self.uses:
             field.to_si()
             if grid and np.less(field.grid.shape, grid.shape).any():

@@ -13,6 +13,7 @@ import xarray as xr
 
 from formats.fields import Field, Unusable, canonical, identify
 from support.errors import needs_extra
+from support.files import watch
 from support.periods import STEP
 from support.variables import Channel
 
@@ -24,9 +25,10 @@ PARAMETERS = {  # WMO's discipline, category and number; the type of surface, an
     "relative_humidity": (0, 1, 1, 100, None), "vorticity": (0, 2, 12, 100, None),
     "2m_temperature": (0, 0, 0, 103, 2), "10m_u_component_of_wind": (0, 2, 2, 103, 10),
     "10m_v_component_of_wind": (0, 2, 3, 103, 10), "mean_sea_level_pressure": (0, 3, 0, 101, None),
-    "sea_surface_temperature": (10, 3, 0, 1, None), "total_precipitation_6hr": (0, 1, 52, 1, None),
+    "sea_surface_temperature": (10, 3, 0, 1, None), "total_precipitation_6hr": (0, 1, 8, 1, None),
 }  # fmt: skip
-OURS = {"centre": 255, "subCentre": 0, "generatingProcessIdentifier": 79, "backgroundProcess": 84}  # no centre's
+OURS = {"centre": 65535, "subCentre": 0, "generatingProcessIdentifier": 79, "backgroundProcess": 84}  # "missing"
+MOST_MEMBERS = 255  # their count is one byte
 MISSING = 9e30
 
 
@@ -58,7 +60,7 @@ def open_grib(path: Path, source: str) -> list[Field | Unusable]:
     with needs_extra("grib"):
         import cfgrib
 
-    stream = cfgrib.FileStream(str(path), errors="raise")
+    stream, check = cfgrib.FileStream(str(path), errors="raise"), watch(path)  # it opens the file for each message
     variables: dict[tuple, dict[tuple, Any]] = defaultdict(lambda: defaultdict(Messages))
     faults, seen = {}, Counter[tuple]()
     for offset, message in stream.items():
@@ -84,7 +86,7 @@ def open_grib(path: Path, source: str) -> list[Field | Unusable]:
             dataset = xr.open_dataset(messages, engine="cfgrib", cache=False, backend_kwargs=options)
             if variable[2] == "accum":
                 dataset[next(iter(dataset))].attrs["summed_hours"] = hours if hours and len(lengths) == 1 else -1
-            found += canonical(dataset.assign_coords(expver=version), source)
+            found += canonical(dataset.assign_coords(expver=version), source, check)
     return found
 
 
@@ -132,6 +134,6 @@ def is_ours(path: Path) -> bool:
 
     try:
         message = cfgrib.FileStream(str(path), errors="raise")[0]
-        return all(message.get(f"{key}:int") == value for key, value in OURS.items())
+        return {key: message.get(f"{key}:int") for key in OURS} in (OURS, OURS | dict(centre=255))  # 0.2.0's
     except (EOFError, eccodes.GribInternalError):
         return False

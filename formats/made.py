@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from formats.fields import MEMBERS, Field, attempt, canonical, keep_names
-from formats.files import is_zarr, open_zarr
+from formats.files import is_zarr, open_netcdf, open_zarr
+from formats.forecasts import SUFFIXES
 from formats.frames import Reader
 from support.errors import UserError
 from support.grids import Grid
@@ -21,17 +22,14 @@ def is_made(path: Path) -> bool:
     """Whether a path names forecasts, rather than a checkpoint."""
     if path.is_dir():
         return is_zarr(path) or (not (path / "model.pt").exists() and any(path.glob("*.nc")))
-    return path.suffix.lower() in (".nc", ".nc4", ".grib2", ".grib", ".csv")
+    return path.suffix.lower() in SUFFIXES
 
 
 def open_forecast(path: Path) -> xr.Dataset:
     """With the axes time, lead (in hours) and number."""
-    if path.suffix.lower() in (".grib2", ".grib", ".csv"):
+    if SUFFIXES.get(path.suffix.lower()) in ("grib", "csv"):
         raise UserError(f"{path} cannot be scored; write the forecast as netCDF")
-    if path.is_dir():
-        raw = open_zarr(str(path))
-    else:
-        raw = xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
+    raw = open_zarr(str(path)) if path.is_dir() else xr.open_dataset(open_netcdf(path), decode_cf=False, cache=False)
     dataset = xr.decode_cf(raw.drop_vars("valid_time", errors="ignore"), decode_timedelta=True)
     dataset = dataset.rename({old: new for old, new in AXES.items() if old in dataset.dims or old in dataset.coords})
     if "time" not in dataset.coords or "lead" not in dataset.coords or dataset.lead.dtype.kind != "m":
@@ -48,7 +46,9 @@ class Made:
         self.files = {str(file): attempt(str(file), lambda file=file: open_forecast(file)) for file in paths}  # type: ignore[misc]
         datasets = list(self.files.values())
         self.starts, counts = np.unique(np.concatenate([hours(x.time.values) for x in datasets]), return_counts=True)
-        if counts.max() > 1 or len({(x.attrs.get("model"), x.sizes["number"]) for x in datasets}) > 1:
+        models = {(x.attrs.get("model"), x.attrs.get("trained_on"), x.sizes["number"]) for x in datasets}
+        checkpoints = {x.attrs["checkpoint"] for x in datasets if "checkpoint" in x.attrs}  # not all files say
+        if counts.max() > 1 or len(models) > 1 or len(checkpoints) > 1:
             raise UserError(f"{path} mixes models, or repeats a start; keep each model's forecasts in their own folder")
         leads = set.intersection(*(set(x.lead.values.tolist()) for x in datasets))
         self.leads = sorted(int(lead) // STEP for lead in leads if lead > 0 and lead % STEP == 0)  # in steps

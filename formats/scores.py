@@ -13,7 +13,7 @@ import xarray as xr
 
 from formats.fields import conversion
 from support.errors import UserError
-from support.grids import Grid
+from support.grids import REGIONS, Box, Grid, scored_box
 from support.periods import STEP, Period, hours
 from support.variables import BASELINES, HEADLINE, VARIABLES, Channel, is_named, labels
 
@@ -50,17 +50,18 @@ def write_csv(scores: xr.Dataset, path: Path) -> None:
 @dataclass
 class Reference:
     name: str
-    rmse: dict[tuple[str, float | None, int], float]  # global, by variable, level and lead in hours
+    rmse: dict[tuple[str, float | None, int], float]  # in one region, by variable, level and lead in hours
     grid: str | None = None
     period: Period | None = None  # of its starts
     persistence: dict[tuple, float] = field(default_factory=dict)  # its 6-hour RMSEs, if evaluate.py wrote them
 
 
-def read_reference(path: Path, choice: str | None) -> Reference:
-    """Read a run's scores, a CSV of RMSEs, or a results file from WeatherBench 2."""
+def read_reference(path: Path, choice: str | None, box: Box = ()) -> Reference:
+    """Read a run's scores, a CSV of RMSEs, or a results file from WeatherBench 2: in a box, or else global."""
     if not path.is_file():
         raise UserError(f"there is no reference at {path}; name a results file, a CSV or a folder of scores")
     told: dict[str, Any] = {}
+    region = next((name for name, bounds in REGIONS.items() if bounds == (box or REGIONS["global"])), "box")
     if match := re.search(r"_(\d+x\d+)_(\d{4})(?!\d)", path.name):  # WeatherBench's way of naming files
         told = dict(grid=match[1], period=Period.parse(match[2]))
     if path.suffix.lower() != ".nc":
@@ -70,13 +71,17 @@ def read_reference(path: Path, choice: str | None) -> Reference:
             if "test_period" in file.attrs:
                 told = dict(grid=file.grid, period=Period.spanning(hours(file.start.values)))
                 records = [row for row in score_rows(file) if row["metric"] == "rmse"]
+                records = [row for row in records if row["region"] != "box" or scored_box(file.attrs) == box]
             else:
                 records = list(weatherbench_records(file, path))
 
     ours = [r for r in records if (r["model"], r.get("metric"), r["lead_hours"]) == ("persistence", "rmse", STEP)]
+    ours = [record for record in ours if record["region"] != "box" or region == "box"]
     told["persistence"] = {(r["variable"], r["level"], r["region"]): r["value"] for r in ours}
-    records = [record for record in records if record.get("region", "global") == "global"]
+    records = [record for record in records if record.get("region", "global") == region]
     models = list(dict.fromkeys(record["model"] for record in records))
+    if not models and box:
+        raise UserError(f"{path} holds no RMSE for this box; score it with the same --region, or leave --region out")
     if not models:
         raise UserError(f"{path} holds no global RMSE")
     runs = [name for name in models if name not in BASELINES]
@@ -102,9 +107,8 @@ def in_si(value: float, name: str, units: str | None, where: object) -> float:
 
 
 def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any]]:
-    if "lead_time" not in file.coords or "global" not in np.ravel(file.get("region", "global")):
-        raise UserError(f"{path} is neither scores.nc nor WeatherBench results with lead_time and a global region")
-    file = file.sel(region="global") if "region" in file.dims else file
+    if "lead_time" not in file.coords:
+        raise UserError(f"{path} is neither scores.nc nor WeatherBench results with a lead_time")
     in_hours = dict(days=24, hours=1, minutes=1 / 60, seconds=1 / 3600, nanoseconds=1 / 3.6e12)
     if (units := file.lead_time.attrs.get("units", "hours")) not in in_hours:
         raise UserError(f"{path} gives lead_time in {units}; use hours")
@@ -114,6 +118,7 @@ def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
                 level = row["level"] if "level" in file[name].dims else None
                 key = dict(model=path.stem, variable=name[5:], level=level, lead_hours=round(row["lead_time"]))
+                key |= dict(region=row.get("region", "global"))
                 yield key | dict(value=in_si(row["value"], name[5:], file[name].attrs.get("units"), path))
 
 
@@ -161,7 +166,7 @@ def csv_records(path: Path) -> list[dict[str, Any]]:
 
 def check_comparable(reference: Reference, grid: Grid, starts: np.ndarray, baselines: xr.Dataset) -> None:
     """Refuse a reference for another grid or other starts. `baselines` has the 6-hour scores on these."""
-    advice = "score both on one store, with the same --test and --lead-hours"
+    advice = "score both on one store, with the same --test, --lead-hours and --region"
     if reference.grid not in (None, str(grid)):
         raise UserError(f"the reference is on a {reference.grid} grid and the store on {grid}; use one on {grid}")
     if period := reference.period:
@@ -170,10 +175,9 @@ def check_comparable(reference: Reference, grid: Grid, starts: np.ndarray, basel
             raise UserError(f"the reference covers {period}, and these starts {Period.spanning(starts)}; {advice}")
     for row in score_rows(baselines.sel(model=["persistence"])):  # so that a CSV, with no dates, is checked too
         theirs = reference.persistence.get((row["variable"], row["level"], row["region"]))
-        if row["metric"] == "rmse" and theirs and row["region"] != "box" and abs(row["value"] / theirs - 1) > 1e-4:
-            raise UserError(
-                f"the reference is of other starts or data, as its persistence scores differently; {advice}"
-            )
+        if row["metric"] == "rmse" and theirs and abs(row["value"] / theirs - 1) > 1e-4:
+            other = "another --region" if row["region"] == "box" else "other starts or data"
+            raise UserError(f"the reference is of {other}, as its persistence scores differently; {advice}")
 
 
 def comparison(reference: Reference, channels: Sequence[Channel], leads: Sequence[int]) -> xr.DataArray:

@@ -8,9 +8,11 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import requests
 import safetensors.torch
 import torch
 import xarray as xr
@@ -30,6 +32,7 @@ from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
 from support.testing import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
+from support.variables import OTTER_LEVELS
 
 FLOAT32 = "--device cpu --precision float32"
 
@@ -83,10 +86,82 @@ def test_a_cut_connection_is_tried_again_and_never_kept(open_data, trained):
     server.faults[name] = ["cut"] * 100
     with pytest.raises(UserError, match="the same command continues"):
         run(forecast, trained, flags)
-    assert len(os.listdir(downloads.ANALYSES)) == 2
+    assert len(list(downloads.ANALYSES.glob("*.grib2"))) == 2
     server.faults[name] = ["cut", 503]
     run(forecast, trained, flags)
+    assert_forecast_is_from(dataset, trained)
+
+
+def assert_forecast_is_from(dataset, trained):
     assert np.allclose(xr.load_dataset("f.nc")[T2M], forecast.forecast(trained, dataset, lead_hours=6)[T2M], atol=0.01)
+
+
+def test_a_busy_server_costs_only_the_requests_that_it_refuses(serve):
+    levels = list(map(int, OTTER_LEVELS))
+    dataset = (weather(2, "2026-06-01")[Z].isel(level=[0] * 13) / 5000).assign_coords(level=levels)
+    names = "u_component_of_wind", "v_component_of_wind", "vertical_velocity"
+    publish("server", xr.Dataset(dict.fromkeys(names, dataset)))
+    server = serve("server")
+    server.every = 20
+    run(data, "ecmwf --vars u v w --grid 32x17 --period 2026-06-01T00:2026-06-01T06 --mirror", server.url)
+    assert everything(Store("datasets/analyses")).shape == (2, 39, 17, 32)
+    assert server.sent == sum(file.stat().st_size for file in Path("server").rglob("*.*"))
+
+
+def test_the_next_command_keeps_the_fields_that_had_arrived(open_data, trained):
+    server, dataset = open_data
+    name, flags = run_file(dataset, -1).name, f"ecmwf --lead-hours 6 --out f.nc --mirror {server.url}"
+    server.faults[name] = [None] + [503] * 100
+    with pytest.raises(UserError, match="the same command continues"):
+        run(forecast, trained, flags)
+    server.faults.clear(), server.requests.clear()
+    run(forecast, trained, flags)
+    assert server.requests[name] == 3 and all(file.suffix == ".grib2" for file in downloads.ANALYSES.iterdir())
+    assert_forecast_is_from(dataset, trained)
+
+
+def test_a_range_request_that_stalls_is_given_up_and_made_again(open_data, trained, monkeypatch):
+    server, dataset = open_data
+    send, limits = requests.adapters.HTTPAdapter.send, set()
+
+    def impatient(self, request, timeout=None, **options):
+        limits.add(timeout)
+        return send(self, request, timeout=timeout and 1, **options)
+
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", impatient)
+    server.faults[run_file(dataset, -1).name] = [None, "stall"]
+    run(forecast, trained, "ecmwf --lead-hours 6 --out f.nc --mirror", server.url)
+    assert limits == {60}
+    assert_forecast_is_from(dataset, trained)
+
+
+def test_a_mirror_that_sends_only_whole_files_is_asked_once_for_each(open_data, trained):
+    server, dataset = open_data
+    server.ranges = False
+    run(forecast, trained, "ecmwf --lead-hours 6 --out f.nc --mirror", server.url)
+    assert server.requests[run_file(dataset, -1).name] == 1
+    assert_forecast_is_from(dataset, trained)
+
+
+def test_each_mirror_has_its_own_cache(open_data, trained, serve):
+    server, dataset = open_data
+    publish("other", other := weather(6, dataset.time.values[0], seed=1))
+    for url, published in (server.url, dataset), (serve("other").url, other):
+        run(forecast, trained, "ecmwf --lead-hours 6 --out f.nc --mirror", url)
+        assert_forecast_is_from(published, trained)
+
+
+@pytest.mark.parametrize("age", [24, 24.5, 42])
+def test_an_analysis_over_a_day_old_must_be_named(age, open_data, trained, monkeypatch):
+    server, dataset = open_data
+    last, flags = hours(dataset.time.values[-1]), f"ecmwf --lead-hours 6 --out f.nc --mirror {server.url}"
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(time=lambda: 3600 * (last + age)))
+    if age > 24:
+        with pytest.raises(UserError, match=f"{age:.0f} hours old.*--start {dates(last)}"):
+            run(forecast, trained, flags)
+        flags += f" --start {dates(last)}"
+    run(forecast, trained, flags)
+    assert_forecast_is_from(dataset, trained)
 
 
 def test_a_store_of_analyses_across_the_change_of_streams(serve, capsys):
@@ -253,6 +328,53 @@ def test_with_no_reference_it_must_beat_persistence(sample, era5, bring_in):
     assert Path("run/model.pt").exists()
 
 
+@pytest.mark.parametrize("written", [1, 2])
+def test_a_killed_import_is_no_run(written, sample, samples, era5, bring_in):
+    kill = f"import os; n = iter(range({written} - 1)); os.fsync = lambda _: next(n, None) is None and os._exit(9)"
+    killed = spawn("pretrained.py", sample, "--era5", era5, "--stats", samples / "stats", "--out run", prelude=kill)
+    assert (killed.communicate(), killed.returncode)[1] == 9
+    bring_in(sample)
+    assert sorted(os.listdir("run")) == ["model.pt", "settings.json"]
+    with pytest.raises(UserError, match="already holds a run"):
+        bring_in(sample)
+
+
+def test_an_import_from_a_folder_does_not_say_where_that_was(sample, era5, bring_in):
+    bring_in(sample.resolve())
+    assert os.getcwd().encode() not in Path("run/model.pt").read_bytes()
+    assert forecast.forecast("run", era5, lead_hours=6).weights.startswith("derived from sample ")
+
+
+def test_on_a_gpu_an_import_forecasts_in_float16(sample, bring_in, monkeypatch):
+    bring_in(sample)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.nn.Module, "to", lambda self, *_: self)
+    net, card = model.load("run"), torch.device("cuda")
+    assert (net.place(card).precision, net.place(card, "bfloat16").precision) == (torch.float16, torch.bfloat16)
+
+
+@pytest.mark.parametrize("case", ["unchecked", "passes", "fails", "one field fails"])
+def test_on_a_cpu_an_import_gets_bfloat16_only_if_its_check_passes_in_that(case, sample, bring_in, monkeypatch):
+    forward = model.Otter.forward
+
+    def fragile(self, *inputs):
+        change = forward(self, *inputs)
+        if change.dtype == torch.bfloat16 and "fails" in case:
+            change[:, slice(None) if case == "fails" else 0] *= 1.1
+        return change
+
+    def fastest(name, *_):
+        return getattr(torch, name or "bfloat16")
+
+    monkeypatch.setattr(model.Otter, "forward", fragile)
+    if case != "unchecked":  # it was imported where there are no bfloat16 units, or by an earlier release
+        monkeypatch.setattr(pretrained, "pick_precision", fastest, raising=False)
+    bring_in(sample)
+    monkeypatch.setattr(model, "pick_precision", fastest)
+    precision = model.load("run").place(torch.device("cpu")).precision
+    assert precision == (torch.bfloat16 if case == "passes" else torch.float32)
+
+
 def test_the_published_quarter_degree_design_fits_its_grid():
     with torch.device("meta"):
         design = model.Design(dim=64, patch=6, position="harmonics", published=True)
@@ -290,6 +412,12 @@ def test_an_imports_student_learns_rollouts_from_open_analyses_of_two_seasons(sa
     assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
     settings = distill.student_settings(model.load("run"), Store("datasets/analyses"), dict(student_blocks=2))
     assert settings.rollout == (4, 12) and settings.steps == pytest.approx(lineage.RELEARN * 75_000, rel=0.01)
+
+
+def test_either_of_two_keys_marks_an_ensemble(sample, bring_in):
+    edit_config(sample, {"constants.ensemble.enabled": True, "constants.validation.mc_dropout": False})
+    bring_in(sample)
+    assert model.load("run").design.is_ensemble and model.load("run").backbone.training
 
 
 def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):
@@ -340,6 +468,7 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
         serve(era5.parent),
     )
     hub.faults["model.safetensors"], stats.faults["era5_240x121_std.nc"] = ["cut"], ["cut"]
+    hub.faults["main"], hub.faults[COMMIT] = [503], [503]
     env = dict(HF_ENDPOINT=hub.url, HF_HOME=str(Path("cache").resolve()), HF_HUB_DISABLE_TELEMETRY="1")
     output = spawn("pretrained.py", "--era5", bucket.url, "--stats", stats.url, env=env).communicate()[0]
     assert output.endswith("saved runs/otter/model.pt\n"), output
@@ -353,6 +482,7 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
     publish("open", analysis.isel(time=slice(4)))
     flags = FLOAT32, "--start 2020-07-01T00 --lead-hours 6 --mirror"
     run(forecast, "runs/otter ecmwf --out today.nc", *flags, serve("open").url)
+    bucket.every = 20
     run(forecast, "runs/otter weatherbench2 --out past.nc", *flags, bucket.url)
     assert np.allclose(xr.load_dataset("today.nc")[T2M], xr.load_dataset("past.nc")[T2M], atol=0.02)
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from support.errors import LESS_MEMORY, UserError
+from support.errors import UserError
+from support.hardware import PRECISIONS
 from support.periods import STEP
 
 
-def command(main: Callable[[], object]) -> None:
+def command(main: Callable[[], object], less_memory: str) -> None:
     """Run a script's main function, turning a user's mistake into a message and a non-zero exit."""
     try:
         main()
@@ -21,7 +22,7 @@ def command(main: Callable[[], object]) -> None:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
-        sys.exit(f"error: out of memory; {LESS_MEMORY}")
+        sys.exit(f"error: out of memory; {less_memory}")
     except KeyboardInterrupt:
         sys.exit("interrupted")
 
@@ -55,7 +56,6 @@ def number(kind: type, low: float, high: float | None = None) -> Callable[[str],
 
 COUNT, REAL, SHARE, CHANCE = number(int, 1), number(float, 0), number(float, 0, 1), number(float, 0, 0.99)
 WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten days
-PRECISIONS = "bfloat16", "float16", "float32"
 
 
 def lead_hours(text: str) -> int:
@@ -127,5 +127,5 @@ def inference_flags(parser: Parser) -> None:
     add("--members", type=COUNT, metavar="M", help="members of an ensemble model (8)")
     add("--seed", type=number(int, 0), default=0, help="seeds the members (%(default)s)")
     add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", choices=PRECISIONS, help="of the backbone (half, where the hardware multiplies that)")
+    add("--precision", choices=PRECISIONS, help="of the backbone (half, where that is native and safe)")
     add("--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on a GPU, if the work repays it)")

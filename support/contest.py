@@ -1,5 +1,6 @@
 """What evaluate.py is asked: which models and forecast files, on which channels, starts and leads."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +29,12 @@ class Contest:
 
 
 def load_entries(paths: Sequence[str]) -> Entries:
-    """Models by their folder's name, and forecasts by their stem; by their whole path where names would clash."""
+    """Models by their folder's name, and forecasts by their stem; with their parent folders where names would clash."""
     names = [Path(path).resolve().stem if is_made(Path(path)) else run_name(path) for path in paths]
+    shared = os.path.commonpath([Path(path).resolve().parent.parent for path in paths] or [Path()])
     entries: Entries = {}
     for name, path in zip(names, paths, strict=True):
-        unique = name if [*names, *BASELINES].count(name) == 1 else str(Path(path).resolve())
+        unique = name if [*names, *BASELINES].count(name) == 1 else os.path.relpath(Path(path).resolve(), shared)
         entries[unique] = Made(Path(path)) if is_made(Path(path)) else load(path)
     return entries
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-LESS_MEMORY = "try a smaller --batch-size and, in training, --low-memory, a larger --accum or a smaller --dim"
-
 
 class UserError(Exception):
     """A mistake that the user can put right. The message names the cause and the way out."""

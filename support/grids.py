@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,19 @@ def parse_region(words: Sequence[str]) -> Box:
             raise ValueError
     except ValueError:
         raise UserError(f"--region takes SOUTH NORTH WEST EAST in degrees, or one of {', '.join(REGIONS)}") from None
-    return south, north, west, east if east > west else east + 360
+    return plain_box(south, north, west, east)
+
+
+def plain_box(south: float, north: float, west: float, east: float) -> Box:
+    """One way to write each box: west is from -180 to 180, and east lies beyond it."""
+    width = east - west if east > west else (east - west) % 360 or 360
+    west, width = (0, 360) if width >= 360 else ((west + 180) % 360 - 180, width)
+    return south, north, round(west, 6), round(west + width, 6)
+
+
+def scored_box(attrs: Mapping[str, str]) -> Box:
+    """The box in the attributes of some scores, if there is one."""
+    return plain_box(*map(float, attrs["box"].split())) if attrs.get("box") else ()
 
 
 @dataclass(frozen=True, eq=False)

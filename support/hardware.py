@@ -13,13 +13,15 @@ import torch
 
 from support.errors import UserError, first_line
 
+PRECISIONS = "bfloat16", "float16", "float32"
 
-def pick_device(name: str | None) -> torch.device:
+
+def pick_device(name: str | torch.device | None) -> torch.device:
     """The device of this name, or by default the GPU if there is one."""
     cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     known = ["cpu", "cuda", *cards] if cards else ["cpu"]
-    if name and name not in known:
-        raise UserError(f"there is no device {name!r} here; --device may be {', '.join(known)}")
+    if name and str(name) not in known:
+        raise UserError(f"there is no device {name} here, only {', '.join(known)}")
     device = torch.device(name or ("cuda" if cards else "cpu"))
     if device.type == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun gives each process a card
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -35,20 +37,22 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
-def pick_precision(name: str | None, device: torch.device, width: int) -> torch.dtype:
+def pick_precision(name: str | torch.dtype | None, device: torch.device, width: int) -> torch.dtype:
     """The precision of this name, or by default the fastest for a network of this width."""
     if name:
-        return getattr(torch, name)
+        if precision_name(name) not in PRECISIONS:
+            raise UserError(f"there is no precision {name!r}; choose from {', '.join(PRECISIONS)}")
+        return getattr(torch, precision_name(name))
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    if platform.machine() == "aarch64":
-        native = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # on x86, this also counts emulation
+    if platform.machine() in ("aarch64", "arm64"):  # only oneDNN uses Arm's units; on x86 it also counts emulation
+        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native and width >= 256 else torch.float32  # in a narrow network, casts eat the gain
 
 
-def precision_name(precision: torch.dtype) -> str:
+def precision_name(precision: str | torch.dtype) -> str:
     return str(precision).removeprefix("torch.")
 
 

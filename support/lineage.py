@@ -1,5 +1,6 @@
 """What a child takes from its parent or teacher: periods, flags, design, a record and weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from data import Store
 from model import BACKBONES, YEAR, Design, Forecaster
 from support.errors import UserError
-from support.periods import STEP, Period, Periods, split, within
+from support.periods import STEP, Period, Periods, longest_clear, span, split, within
 from support.record import Record
 from support.variables import Channel, is_accumulated, is_named
 
@@ -78,29 +79,40 @@ def inherited_periods(
     By default a child neither trains on what an ancestor tests on, nor validates or tests on what one trained on.
     """
     record, times, recent = parent.record, store.times, recent_years(parent)
-    _, old_val, old_test = (period and period.part(times) for period in record.periods)
-    held_out = within(times, record.test_periods)
+    used = [*record.trained_on, *record.test_periods]
+
+    def clear(period: Period | None, barred: Sequence[Period]) -> Period | None:
+        return period and span(longest_clear(times[period.holds(times)], barred))
+
     if not train:
         train = whole_training_period(parent).part(times)
         if train and rollouts and train.first < recent.first and train.last > recent.last - 24:
             train = Period(recent.first, train.last).part(times) or train
-    if train:
-        unseen = times[~held_out & ~within(times, record.trained_on)]
-        periods = split(unseen, train, val or (None if train.overlaps(old_val) else old_val))
-    else:
-        stretches = np.split(times[~held_out], np.flatnonzero(np.diff(np.flatnonzero(~held_out)) > 1) + 1)
-        if not len(longest := max(stretches, key=len)):
+    if not train:  # other dates than the parent's, which may be an earlier ancestor's
+        if not len(allowed := longest_clear(times, record.test_periods)):
             raise UserError(f"{store.path} holds only the parent's test period; to train on it, give --train")
-        periods = split(longest, None, val)
-    if old_test and not old_test.overlaps(periods.train) and not old_test.overlaps(periods.val):
-        return periods._replace(test=old_test)
-    return periods
+        periods, fresh = split(allowed, None, val), longest_clear(times, used)
+        if not val and any(seen.overlaps(part) for seen in record.trained_on for part in periods[1:]):
+            if 2 * len(fresh) >= len(allowed):
+                periods = split(fresh)
+            else:
+                train = span(allowed)
+    if train:
+        old_val = clear(record.periods.val, used)
+        periods = split(times[~within(times, used)], train, val or (None if train.overlaps(old_val) else old_val))
+    train, val = periods.train, val or clear(periods.val, used)
+    if seen := [period for period in record.trained_on if period.overlaps(val)]:
+        print(f"an ancestor trained on {seen[0]}, so the loss on this --val will flatter the model")
+    tests = (clear(test, record.trained_on) for test in [*reversed(record.test_periods), periods.test])
+    return Periods(train, val, next((x for x in tests if x and not x.overlaps(train) and not x.overlaps(val)), None))
 
 
 def fitted_to_data(design: Design, store: Store, train: Period, parent: Forecaster | None) -> Design:
     """The design, with what follows from the data. What a parent has learnt stays as it is."""
     spanned = 1.05 * STEP * len(store.rows(train))  # a year with a few gaps is a year
-    if not parent and spanned < YEAR:
+    if parent:
+        design = replace(design, longest_wave=max(design.longest_wave, spanned if spanned < YEAR else math.inf))
+    elif spanned < YEAR:
         samples = store.samples(train, BACKBONES[design.arch].history, 1)
         design = replace(design, longest_wave=spanned, held_at=int(store.times[samples[len(samples) // 2]]))
     totals = [c.name for c in store.channels if is_accumulated(c.name, c.units) and not (parent and c in parent.inputs)]
@@ -176,3 +188,16 @@ def adapt(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = ()) -> 
             tensor.index_copy_(axis, to, source[name].index_select(axis, of))
         elif name not in ("static", "holes") and name in source:  # a deterministic parent has no noise weights
             tensor.copy_(source[name])
+    release_waves(parent, model)
+
+
+@torch.no_grad()
+def release_waves(parent: Forecaster, model: Forecaster) -> None:
+    """To its parent, a wave that stood still was a bias. If it moves now, it becomes one, and starts with no weight."""
+    before, now = (net.clock(torch.tensor([0, 1001, 5003])).flatten(2) for net in (parent, model))  # (3, waves, points)
+    was_still, is_still = ((maps == maps[0]).all(2).all(0) for maps in (before, now))
+    embed = model.backbone.embed
+    for wave in (was_still & ~is_still).nonzero().flatten().tolist():
+        weight = embed.weight[:, wave - model.clock.size]  # the clock's maps come last
+        embed.get_parameter("bias").add_(before[0, wave, 0] * weight.sum((1, 2)))
+        weight.zero_()

@@ -20,4 +20,5 @@ def main() -> None:
         print(f"usage: nano-otter {'|'.join(SCRIPTS)} [--help] ...", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
     sys.argv[:2] = [f"nano-otter {script}"]
-    command(importlib.import_module(f"nano_otter.{script}").main)
+    module = importlib.import_module(f"nano_otter.{script}")
+    command(module.main, module.LESS_MEMORY)

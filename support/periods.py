@@ -1,7 +1,7 @@
 """Times, which are whole hours since 1970; periods of them; and the split into training, validation and test."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -64,6 +64,13 @@ def span(times: np.ndarray) -> Period | None:
 def within(times: np.ndarray, periods: Iterable[Period]) -> np.ndarray:
     """Which times lie in any of the periods."""
     return np.any([np.zeros(times.shape, bool), *(period.holds(times) for period in periods)], 0)
+
+
+def longest_clear(times: np.ndarray, barred: Sequence[Period]) -> np.ndarray:
+    """The longest stretch of some sorted times that no barred period touches or lies within."""
+    times = times[~within(times, barred)]
+    passed = np.searchsorted(sorted(period.first for period in barred), times)
+    return times[passed == np.bincount(passed, minlength=1).argmax()]
 
 
 def list_times(times: np.ndarray) -> str:

@@ -1,16 +1,26 @@
 """How a model came to be: the `info` of its checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from support.periods import Period, Periods
 
 LISTS = "trained_on", "held_out"  # of periods
+TABLES, PATHS = ("settings", "pretraining", "source"), ("init_from", "teacher", "repository")  # keys that hold paths
+
+
+def short_path(text: str) -> str:
+    """A path from the working folder, if it lies in that; or else only its name."""
+    path, here = Path(text), Path.cwd()
+    if path.is_relative_to(here) and here not in Path.home().parents:
+        path = path.relative_to(here)
+    return path.name if path.is_absolute() or ".." in path.parts else str(path)
 
 
 @dataclass
 class Record:
-    store: str  # the path of the store that it trained on
+    store: str  # the path of the store that it trained on; see `shareable`
     fingerprint: str  # of the training frames
     synthetic: bool
     periods: Periods
@@ -40,6 +50,15 @@ class Record:
     def test_periods(self) -> list[Period]:
         """Its ancestors' and its own."""
         return list(dict.fromkeys([*self.held_out, *filter(None, [self.periods.test])]))
+
+    def shareable(self) -> "Record":
+        """With nothing of its maker's folders."""
+
+        def shortened(table: dict[str, Any]) -> dict[str, Any]:
+            return table | {key: short_path(table[key]) for key in PATHS if table.get(key)}
+
+        tables: dict[str, Any] = {name: shortened(table) for name in TABLES if (table := getattr(self, name))}
+        return replace(self, store=short_path(self.store), **tables)
 
     def to_plain(self) -> dict[str, Any]:
         """With periods as text, so that a checkpoint holds no class of ours."""

@@ -11,12 +11,12 @@ import xarray as xr
 from tqdm import tqdm
 
 from formats.scores import write_csv
-from support.files import atomic
+from support.files import atomic, in_turn
 from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
 
 Row = tuple[str, Iterable[str]]
-RESULTS = "scores.nc", "scores.csv", "plots"
+RESULTS = "plots", "scores.csv", "scores.nc"  # as they are set aside: after a kill, pictures still have their scores
 PRINTED_LEADS = 6, 24, 72, 120, 240
 
 
@@ -73,7 +73,7 @@ def skill_table(scores: xr.Dataset) -> str:
     """The skill at a few leads, and its means over the Otter paper's two ranges where the reference spans them."""
     known = scores.reference_rmse.dropna("lead_hours", how="all").lead_hours.values.tolist()
     columns = {f"{lead} h": [lead] for lead in known if lead in PRINTED_LEADS or len(known) <= 6}
-    title = f"skill against {scores.reference}, averaged over {scores.skill_channels}"
+    title = f"{scores.skill_region} skill against {scores.reference}, averaged over {scores.skill_channels}"
     for first, last in (6, 24), (24, 72):
         if first in known and last in known:
             columns[f"{first}-{last} h"] = within = [lead for lead in known if first <= lead <= last]
@@ -134,7 +134,7 @@ def caveats(scores: xr.Dataset) -> list[str]:
 def set_aside(paths: Iterable[Path], folder: Path) -> None:
     """Move those that exist into a new folder under `folder`, named after the time."""
     if held := [path for path in paths if path.exists()]:
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[0].stat().st_mtime))
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[-1].stat().st_mtime))
         aside = next(new for i in itertools.count(1) if not (new := folder / f"{stamp}-{i}").exists())
         aside.mkdir(parents=True)
         for path in held:
@@ -144,7 +144,7 @@ def set_aside(paths: Iterable[Path], folder: Path) -> None:
 
 def save_scores(scores: xr.Dataset, out: Path) -> None:
     """Write both files. Different scores in that folder are set aside, with their pictures."""
-    with atomic(out / "scores.nc") as netcdf, atomic(out / "scores.csv") as csv:
+    with in_turn(out), atomic(out / "scores.nc") as netcdf, atomic(out / "scores.csv") as csv:
         scores.to_netcdf(netcdf, engine="netcdf4")
         write_csv(scores, csv)
         with suppress(OSError):

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -33,15 +33,34 @@ def newest_run(students: bool = True) -> str:
     raise UserError(f"there is no finished run in {RUNS}/; run train.py or pretrained.py first, or name a checkpoint")
 
 
-def run_name(checkpoint: str | Path) -> str:
+def folder_of(checkpoint: str | Path) -> Path:
     path = Path(checkpoint).resolve()
-    return (path if path.is_dir() else path.parent).name
+    return path if path.is_dir() else path.parent
+
+
+def run_name(checkpoint: str | Path) -> str:
+    return folder_of(checkpoint).name
+
+
+def store_of(model: Forecaster, checkpoint: str | Path) -> str:
+    """The store that it trained on. model.pt has a short path; its run's settings.json has the whole one."""
+    short = Path(model.record.store)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # the file has travelled alone
+        whole = Path(json.loads((folder_of(checkpoint) / "settings.json").read_text())["store"])
+        if not short.is_absolute() and whole.name == short.name and whole.exists():
+            return str(whole)
+    return str(short)
 
 
 def new_folder() -> str:
+    """Make one, so that runs which start in the same second get one each."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = itertools.chain([stamp], (f"{stamp}-{i}" for i in itertools.count(1)))
-    return next(str(RUNS / name) for name in names if not (RUNS / name).exists())
+    RUNS.mkdir(exist_ok=True)
+    while True:
+        with suppress(FileExistsError):
+            (folder := RUNS / next(names)).mkdir()
+            return str(folder)
 
 
 @contextmanager
@@ -50,8 +69,8 @@ def run_folder(typed: dict[str, Any]) -> Iterator[str]:
     if typed.get("resume") and "out" not in typed:
         raise UserError("--resume needs --out, the run's folder")
     with joined(typed.get("device")):
-        out = agreed(typed.get("out") or new_folder())
-        with locked(Path(out)) if RANK == 0 else nullcontext():
+        out = agreed(typed.get("out") or (new_folder() if RANK == 0 else None))
+        with locked(Path(out), new=not typed.get("out")) if RANK == 0 else nullcontext():
             yield out
 
 
@@ -75,7 +94,7 @@ def kept(settings: Any) -> dict[str, Any]:
 
 
 def describe(model: Forecaster, out: Path) -> None:
-    """Write settings.json, for people and scripts. nanoOtter itself reads only the checkpoint."""
+    """Write settings.json, for people and scripts. nanoOtter itself reads only the store's path there."""
     if RANK == 0:
         record = model.record.to_plain()
         design = {name: value for name, value in vars(model.design).items() if name in record["settings"]}

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import http.server
+import itertools
 import json
 import os
 import re
@@ -21,10 +22,12 @@ import xarray as xr
 
 import data
 import model
+import plot
 import train
 from data import Store
 from support.grids import Grid
 from support.periods import hours
+from support.variables import Channel
 
 torch.set_num_threads(1)  # as in the spawned runs, which some tests must equal bit for bit
 HERE = Path(__file__).parent.parent
@@ -66,6 +69,33 @@ def same_weights(a, b):
 def log(folder):
     with Path(folder, "log.csv").open() as file:
         return list(csv.DictReader(file))
+
+
+def csv_scores(folder):
+    with Path(folder, "scores.csv").open() as file:
+        reader = csv.reader(file)
+        assert next(reader) == ["model", "variable", "level", "region", "lead_hours", "metric", "value"]
+        return {tuple(row[:-1]): float(row[-1]) for row in reader}
+
+
+def drawn(monkeypatch, *words):
+    """The figures that plot.py saves, by name."""
+    figures = {}
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, path: path.touch() or figures.update({path.stem: self})
+    )
+    monkeypatch.setattr(
+        "matplotlib.animation.Animation.save",
+        lambda self, path, **_: path.touch() or vars(self).update(_draw_was_started=True),
+    )
+    run(plot, *words)
+    return figures
+
+
+def curve(figure, title, name):
+    (axes,) = [axes for axes in figure.axes if axes.get_title() == title]
+    (line,) = [line for line in axes.lines if line.get_label() == name]
+    return dict(zip(*line.get_data(), strict=True))
 
 
 def new_cds(ds):
@@ -156,6 +186,20 @@ def assert_holds(store, dataset, tolerance=1e-4):
         assert (np.abs(got - expected).max((-2, -1)) < tolerance * np.ptp(expected, (-2, -1))).all()
 
 
+def store_of_values(name, times, values):
+    """A store of the channel x, from (time, 1, latitude, longitude) values."""
+    data.create_store(Path(name), Grid.regular(*values.shape[:1:-1]), [Channel("x", None, "1")], {})
+    data.append(Path(name), [(times, values.astype(np.float32))])
+    return Store(name)
+
+
+def seasonal_store(name, first, end, grid=(4, 8)):
+    """Of a seasonal cycle that is four times the size of the white noise on it."""
+    times = np.arange(hours(first), hours(end), 6)
+    season = 6 * np.cos(2 * np.pi * times[:, None, None, None] / 8766 + np.random.default_rng(0).uniform(0, 7, grid))
+    return store_of_values(name, times, season + np.random.default_rng(1).normal(size=season.shape))
+
+
 def store_bytes(path):
     return {file.name: file.read_bytes() for file in Path(path).iterdir()}
 
@@ -235,7 +279,8 @@ def disk_limit():
 def serve(monkeypatch):
     """A function that serves a folder on loopback, with byte ranges.
 
-    The server's `faults` maps a path's key to what its next requests get: a status, or "cut".
+    The server's `faults` maps a path's key to what its next requests get: a status, "cut" or "stall".
+    Its `every` makes one request in so many get a 503, and without `ranges` it sends whole files.
     """
     servers = []
 
@@ -245,11 +290,16 @@ def serve(monkeypatch):
             key, file, faults = self.server.key(path), self.server.folder / path, self.server.faults
             self.server.requests[key] += self.command == "GET"
             fault = faults[key].pop(0) if faults.get(key) and self.command == "GET" else None
+            if self.server.every and next(self.server.count) % self.server.every == 0:
+                fault = 503
+            if fault == "stall":
+                return self.server.closing.wait(20)
             if isinstance(fault, int) or not file.is_file():
                 return self.send_error(fault or 404)
             body = file.read_bytes()
             headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT, "Accept-Ranges": "bytes"}
-            if match := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):  # only the first, as S3 has it
+            asked = self.headers.get("Range", "") if self.server.ranges else ""
+            if match := re.match(r"bytes=(\d+)-(\d*)", asked):  # only the first, as S3 has it
                 first, last = int(match[1]), min(int(match[2] or len(body)), len(body) - 1)
                 headers["Content-Range"], body = f"bytes {first}-{last}/{len(body)}", body[first : last + 1]
             self.send_response(206 if match else 200)
@@ -269,6 +319,7 @@ def serve(monkeypatch):
         http.server.ThreadingHTTPServer.request_queue_size = 128
         servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         vars(server).update(folder=Path(folder).resolve(), key=key, faults={}, requests=Counter(), sent=0)
+        vars(server).update(every=0, count=itertools.count(1), ranges=True, closing=threading.Event())
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         return server
@@ -277,6 +328,7 @@ def serve(monkeypatch):
     monkeypatch.setattr("formats.fields.PAUSES", (0, 0, 0))
     yield start
     for server in servers:
+        server.closing.set()
         server.shutdown()
         server.server_close()
 

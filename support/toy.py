@@ -9,8 +9,6 @@ Its variables are named synthetic_* and its dates begin in 2101, so that nothing
 pass for weather.
 """
 
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from data import append, create_store
-from support.files import locked
+from support.files import in_turn, locked, scratch
 from support.grids import Grid, legendre
 from support.periods import STEP, hours
 from support.variables import Channel
@@ -125,10 +123,8 @@ def make(path: Path, seed: int = 0, seasons: bool = False) -> None:
 def cached() -> str:
     """The path of the demo's store, which is made on first use."""
     if not CACHE.exists():
-        partial = CACHE.with_name(f".{CACHE.name}.{os.getpid()}")
-        make(partial)
-        try:
-            partial.rename(CACHE)
-        except OSError:  # another process made it meanwhile
-            shutil.rmtree(partial)
+        with in_turn(CACHE.parent), scratch(CACHE.parent) as folder:
+            if not CACHE.exists():  # another process may have made it meanwhile
+                make(folder / CACHE.name)
+                (folder / CACHE.name).rename(CACHE)
     return str(CACHE)

@@ -74,7 +74,7 @@ def begin(path: Path, teacher: Forecaster, student: Forecaster, store: Store, co
         )
     if not done:
         if not student.record.step:
-            save(student, path.parent / "resume.pt")  # so that --resume finds the run
+            save(student, path.parent / "resume.pt", private=True)  # so that --resume finds the run
         create_store(path, store.grid, store.channels, {}, store.synthetic, made=True)
     return done
 
