@@ -200,8 +200,8 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
     return student
 
 
-def identity(teacher: Forecaster) -> list[float]:
-    return [teacher.record.step, teacher.record.seconds]
+def identity(teacher: Forecaster) -> list[Any]:
+    return [teacher.record.step, teacher.record.seconds, teacher.identity]
 
 
 # ---- The data that a teacher makes
@@ -302,7 +302,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if runs.has_begun(out, typed.get("resume", False)):
             student, store, settings = runs.resumed(Settings, typed)
             teacher = load(settings.teacher)
-            if student.record.teacher != identity(teacher):
+            if student.record.teacher not in (identity(teacher), identity(teacher)[:2]):  # 0.2.0 kept two
                 raise UserError(f"{settings.teacher} has changed since {out} began; put it back, or start a new run")
         else:
             typed["teacher"] = typed.get("teacher") or str(Path(runs.newest_run(students=False)).resolve())

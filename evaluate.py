@@ -94,7 +94,7 @@ class Scorer:
 
         self.sums: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
         self.counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((len(leads), len(names), 1, 1)))
-        self.maps = zeros(len(names) + 1, len(self.shown), *grid.shape)  # the truth's come last
+        self.maps = torch.zeros(len(leads), len(names) + 1, len(self.shown), *grid.shape, device=device)
         self.spectra = zeros(len(names) + 1, len(self.shown), len(grid.lon) // 2 + 1)
         self.broken = zeros(len(names))
         self.starts, self.done = starts, [0] * len(leads)
@@ -116,11 +116,12 @@ class Scorer:
                 self.sums[name][lead, i] += mean.sum(0)
                 self.counts[name][lead, i] += len(mean)
             self.mse[lead, i, first : self.done[lead]] = means["square"][:, self.shown].cpu().numpy()
-            self.add_maps(lead, i, members[:, :, self.shown].mean(1))
+            self.add_maps(lead, i, members[:, :, self.shown].mean(1), truth[:, self.shown])
         self.add_maps(lead, -1, truth[:, self.shown])
 
-    def add_maps(self, lead: int, i: int, maps: Tensor) -> None:
-        self.maps[lead, i] += maps.sum(0)
+    def add_maps(self, lead: int, i: int, maps: Tensor, truth: Tensor | float = 0) -> None:
+        """To the mean of each forecast's error, and its spectrum. The truth's own mean and spectrum come last."""
+        self.maps[lead, i] += (maps - truth).sum(0) / len(self.starts)
         power = torch.fft.rfft(maps, norm="forward").abs().square()
         power[..., 1 : (maps.size(-1) + 1) // 2] *= 2  # so that it sums to the mean square
         self.spectra[lead, i] += (power * self.area).mean(2).sum(0)
@@ -130,7 +131,7 @@ class Scorer:
         mean: dict[str, np.ndarray] = defaultdict(lambda: np.array(np.nan))
         mean |= {name: sums.cpu().numpy() / self.counts[name] for name, sums in self.sums.items()}
         metrics = {name: metric(mean) for name, metric in METRICS.items()}
-        maps, spectra = (sums.cpu().numpy() / len(self.starts) for sums in (self.maps, self.spectra))
+        maps, spectra = self.maps.cpu().numpy(), self.spectra.cpu().numpy() / len(self.starts)
         truth, truth_square = mean["truth"][:, 0], mean["truth_square"][:, 0]
         place = "shown", "latitude", "longitude"
         variables: dict[str, tuple] = {
@@ -143,8 +144,8 @@ class Scorer:
             truth_std=(("lead_hours", "channel", "region"), np.sqrt((truth_square - truth**2).clip(0))),
             non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
             mse=(("lead_hours", "model", "start", "shown", "region"), self.mse),
-            bias_map=(("lead_hours", "model", *place), (maps[:, :-1] - maps[:, -1:]).astype(np.float32)),
-            truth_map=(("lead_hours", *place), maps[:, -1].astype(np.float32)),
+            bias_map=(("lead_hours", "model", *place), maps[:, :-1]),
+            truth_map=(("lead_hours", *place), maps[:, -1]),
             spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
             truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )

@@ -508,7 +508,7 @@ class Forecaster(nn.Module):
     """Normalises, steps and rolls out."""
 
     record: Record  # how it was trained
-    identity = ""  # a digest of the checkpoint that it was loaded from
+    identity = ""  # a digest of the weights that it was loaded with
 
     def __init__(self, design: Design, grid: Grid, channels: Sequence[Channel], statics: Sequence[Channel]) -> None:
         super().__init__()
@@ -619,7 +619,8 @@ class Forecaster(nn.Module):
         def group(own: range) -> Iterator[Tensor]:
             seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in own]
             time = torch.tensor(starts.repeat(len(own)), device=past.device)
-            for frame in self.rollout(self.with_holes(past).repeat_interleave(len(own), 0), time, steps, seeds):
+            copies = self.with_holes(past)[:, None].expand(-1, len(own), *past.shape[1:]).flatten(0, 1)
+            for frame in self.rollout(copies, time, steps, seeds):
                 yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, len(own)))
 
         groups = [group(range(members)[i : i + MEMBERS_AT_ONCE]) for i in range(0, members, MEMBERS_AT_ONCE)]
@@ -707,7 +708,7 @@ def read_checkpoint(path: str | Path, verify: bool = True) -> dict[str, Any]:
         with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             if verify and archive.testzip():  # torch writes checksums, but does not read them
                 raise ValueError("a checksum fails")
-            checksums = [entry.CRC for entry in archive.infolist() if "/data" in entry.filename]
+            checksums = [entry.CRC for entry in archive.infolist() if "/data/" in entry.filename]  # of the tensors
             contents = dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
             if not is_at(stream.fileno(), file):  # a live run has just saved, and torch opens the file twice
                 return read_checkpoint(path, verify)

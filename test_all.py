@@ -1,6 +1,6 @@
 """The tests. Each holds a part to something independent of it: a plain loop, torch, xarray or arithmetic.
 
-Those of users' files stand beside formats/, those of costs and made frames in tests/, and the helpers in
+Those of users' files stand beside formats/, those of other subjects in tests/, and the helpers in
 support/testing.py. Those that need real ERA5 look for it in $OTTER_TEST_DATA, and skip without it.
 """
 

@@ -48,12 +48,12 @@ def pass_seconds(models: Sequence[Forecaster]) -> np.ndarray:
 
 def member_bytes(model: Forecaster, members: int, scored: bool) -> int:
     """The most memory that one start's forecast takes, besides the weights. A test holds this to what is measured."""
-    frame, design = 4 * len(model.channels) * math.prod(model.grid.shape), model.design
-    kept = frame * (2 * model.history + 2 * design.frames + 4 + 14 * scored)  # by every member, from step to step
-    inputs = 4 * model.backbone.embed.in_channels * math.prod(model.grid.shape)
-    tokens = max(model.tokens(), default=math.prod(model.grid.shape))
-    running = 3 * inputs + 3 * design.frames * frame + 20 * tokens * design.dim * 4
-    return members * kept + min(members, MEMBERS_AT_ONCE) * running
+    points, design = math.prod(model.grid.shape), model.design
+    frame, inputs = 4 * points * len(model.channels), 4 * points * model.backbone.embed.in_channels
+    kept = frame * (model.history + 2 * design.frames + (15 if scored else 10))  # by every member, between passes
+    features = design.dim * (16 * max(model.tokens(), default=0) + 6 * points // design.patch**2)
+    running = 3 * inputs + 3 * design.frames * frame + features * model.precision.itemsize
+    return members * kept + (1 if design.dropout_ensemble else min(members, MEMBERS_AT_ONCE)) * running
 
 
 def check_members(models: Sequence[Forecaster], members: int, starts: int, advice: str, scored: bool = False) -> None:

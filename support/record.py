@@ -33,7 +33,7 @@ class Record:
     seconds: float = 0.0  # of all its devices together
     earlier_seconds: float = 0.0  # its ancestors'
     student: bool = False  # it, or an ancestor, was distilled
-    teacher: list[float] | None = None  # the teacher's step and seconds, which tell if that has changed
+    teacher: list[Any] | None = None  # the teacher's step, seconds and identity, which tell if that has changed
     held_out: list[Period] = field(default_factory=list)  # its ancestors' test periods
     source: dict[str, str] | None = None  # the repository, revision and licence of an imported ancestor's weights
 

@@ -1,6 +1,7 @@
 """Scores as printed tables, and as files that never destroy earlier ones."""
 
 import itertools
+import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,12 +12,12 @@ import xarray as xr
 from tqdm import tqdm
 
 from formats.scores import write_csv
-from support.files import atomic, in_turn
+from support.files import atomic, in_turn, scratch
 from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
 
 Row = tuple[str, Iterable[str]]
-RESULTS = "plots", "scores.csv", "scores.nc"  # as they are set aside: after a kill, pictures still have their scores
+RESULTS = "plots", "scores.csv", "scores.nc"
 PRINTED_LEADS = 6, 24, 72, 120, 240
 
 
@@ -131,20 +132,21 @@ def caveats(scores: xr.Dataset) -> list[str]:
     return [f"{note.model.item()}: {note.item()}" for note in scores.get("caveat", []) if note.item()]
 
 
-def set_aside(paths: Iterable[Path], folder: Path) -> None:
-    """Move those that exist into a new folder under `folder`, named after the time."""
-    if held := [path for path in paths if path.exists()]:
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[-1].stat().st_mtime))
-        aside = next(new for i in itertools.count(1) if not (new := folder / f"{stamp}-{i}").exists())
+def set_aside(out: Path) -> None:
+    """Move a folder's results into a new one under earlier/. scores.nc is copied, so that a reader always finds one."""
+    held = [path for name in RESULTS if (path := out / name).exists()]
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[-1].stat().st_mtime))
+    aside = next(new for i in itertools.count(1) if not (new := out / "earlier" / f"{stamp}-{i}").exists())
+    with scratch(out) as folder:
         aside.mkdir(parents=True)
         for path in held:
-            path.rename(aside / path.name)
-        print(f"moved the earlier results to {aside}")
+            (Path(shutil.copy2(path, folder)) if path.suffix == ".nc" else path).rename(aside / path.name)
+    print(f"moved the earlier results to {aside}")
 
 
 def save_scores(scores: xr.Dataset, out: Path) -> None:
-    """Write both files. Different scores in that folder are set aside, with their pictures."""
-    with in_turn(out), atomic(out / "scores.nc") as netcdf, atomic(out / "scores.csv") as csv:
+    """Write both files. Different scores in that folder are set aside first, so even a kill leaves no mixed pair."""
+    with in_turn(out), atomic(out / "scores.csv") as csv, atomic(out / "scores.nc") as netcdf:
         scores.to_netcdf(netcdf, engine="netcdf4")
         write_csv(scores, csv)
         with suppress(OSError):
@@ -153,4 +155,4 @@ def save_scores(scores: xr.Dataset, out: Path) -> None:
             if old.identical(new) and csv.read_bytes() == (out / "scores.csv").read_bytes():
                 return
         if (out / "scores.nc").exists() or (out / "scores.csv").exists():
-            set_aside([out / name for name in RESULTS], out / "earlier")
+            set_aside(out)

@@ -46,7 +46,7 @@ support.climatology.tqdm = lambda items, *_, **__: (i == {} and pause() or x for
 """
 AFTER_WRITING = """
 replace = pathlib.Path.replace
-pathlib.Path.replace = lambda self, to: (replace(self, to), to.name == {!r} and pause())
+pathlib.Path.replace = lambda self, to: (replace(self, to), to.stem == "scores" and pause())
 """
 
 
@@ -133,7 +133,7 @@ def test_two_forecasts_to_one_name(out, trained, base_run, store, monkeypatch):
 
 def test_two_sets_of_scores_in_one_folder_are_both_kept_whole(store, start):
     flags = "persistence --data", store.path, "--lead-hours"
-    first = start("evaluate.py", *flags, "6", hook=AFTER_WRITING.format("scores.csv"))
+    first = start("evaluate.py", *flags, "6", hook=AFTER_WRITING)
     second = start("evaluate.py", *flags, "12")
     finish(first), finish(second)
     for folder, leads in zip([*Path("scores/earlier").iterdir(), "scores"], [{6}, {6, 12}], strict=True):
@@ -172,11 +172,11 @@ def test_runs_that_start_in_one_second_get_a_folder_each(monkeypatch):
 # ---- A live run saves
 
 
-def saved_anew(path):
+def saved_anew(path, steps=1):
     net = model.load(path)
     for weight in net.parameters():
         weight.data = -weight.data
-    net.record.step += 1
+    net.record.step += steps
     model.save(net, Path(path, "model.pt"))
 
 
@@ -216,6 +216,14 @@ def test_a_teacher_that_saves_during_distillation_is_not_read_again(trained, mon
     monkeypatch.setattr(distill, "new_student", lambda *arguments: (build(*arguments), saved_anew("teacher"))[0])
     run(distill, *flags, "raced")
     assert same_weights("raced", "alone") and errors() == expected != []
+
+
+def test_a_student_does_not_resume_with_other_weights_under_its_teachers_record(trained):
+    shutil.copytree(trained, "teacher")
+    run(distill, CPU, "--teacher teacher --student-blocks 1 --steps 1 --out student")
+    saved_anew("teacher", steps=0)  # as when another model is imported to that folder
+    with pytest.raises(UserError, match="has changed since"):
+        run(distill, "--resume --out student")
 
 
 def test_a_live_run_does_not_block_its_scores_or_forecasts(store):
