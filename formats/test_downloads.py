@@ -32,7 +32,6 @@ from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
 from support.testing import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
-from support.variables import OTTER_LEVELS
 
 FLOAT32 = "--device cpu --precision float32"
 
@@ -96,16 +95,26 @@ def assert_forecast_is_from(dataset, trained):
     assert np.allclose(xr.load_dataset("f.nc")[T2M], forecast.forecast(trained, dataset, lead_hours=6)[T2M], atol=0.01)
 
 
-def test_a_busy_server_costs_only_the_requests_that_it_refuses(serve):
-    levels = list(map(int, OTTER_LEVELS))
-    dataset = (weather(2, "2026-06-01")[Z].isel(level=[0] * 13) / 5000).assign_coords(level=levels)
-    names = "u_component_of_wind", "v_component_of_wind", "vertical_velocity"
-    publish("server", xr.Dataset(dict.fromkeys(names, dataset)))
-    server = serve("server")
+@pytest.fixture
+def scattered(serve):
+    """A server, and a function that fetches 24 fields of its one run. They lie apart, so each takes a request."""
+    wind = (weather(1, "2026-06-01")[Z].isel(level=[0] * 48) / 5000).assign_coords(level=range(20, 980, 20))
+    publish("server", wind.to_dataset(name="u_component_of_wind"))
+    server = serve("server", key=lambda path: path.rpartition(".")[2])
+
+    def fetch():
+        levels = " ".join(map(str, wind.level.values[::2]))
+        run(data, f"ecmwf --vars u --levels {levels} --grid 32x17 --period 2026-06-01T00 --mirror", server.url)
+        assert np.allclose(everything(Store("datasets/analyses")), wind[:, ::2], atol=1e-3)
+
+    return server, fetch
+
+
+def test_a_busy_server_costs_only_the_requests_that_it_refuses(scattered):
+    server, fetch = scattered
     server.every = 20
-    run(data, "ecmwf --vars u v w --grid 32x17 --period 2026-06-01T00:2026-06-01T06 --mirror", server.url)
-    assert everything(Store("datasets/analyses")).shape == (2, 39, 17, 32)
-    assert server.sent == sum(file.stat().st_size for file in Path("server").rglob("*.*"))
+    fetch()
+    assert server.requests == dict(index=1, grib2=25)
 
 
 def test_the_next_command_keeps_the_fields_that_had_arrived(open_data, trained):
@@ -120,19 +129,17 @@ def test_the_next_command_keeps_the_fields_that_had_arrived(open_data, trained):
     assert_forecast_is_from(dataset, trained)
 
 
-def test_a_range_request_that_stalls_is_given_up_and_made_again(open_data, trained, monkeypatch):
-    server, dataset = open_data
-    send, limits = requests.adapters.HTTPAdapter.send, set()
+def test_a_range_request_that_stalls_is_given_up_and_made_again(scattered, monkeypatch):
+    (server, fetch), send, limits = scattered, requests.adapters.HTTPAdapter.send, set()
 
     def impatient(self, request, timeout=None, **options):
         limits.add(timeout)
         return send(self, request, timeout=timeout and 1, **options)
 
     monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", impatient)
-    server.faults[run_file(dataset, -1).name] = [None, "stall"]
-    run(forecast, trained, "ecmwf --lead-hours 6 --out f.nc --mirror", server.url)
-    assert limits == {60}
-    assert_forecast_is_from(dataset, trained)
+    server.faults["grib2"] = [None, "stall"]
+    fetch()
+    assert limits == {60} and server.requests["grib2"] == 25
 
 
 def test_a_mirror_that_sends_only_whole_files_is_asked_once_for_each(open_data, trained):

@@ -303,7 +303,7 @@ def serve(monkeypatch):
                 first, last = int(match[1]), min(int(match[2] or len(body)), len(body) - 1)
                 headers["Content-Range"], body = f"bytes {first}-{last}/{len(body)}", body[first : last + 1]
             self.send_response(206 if match else 200)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
+            for name, value in (headers | {"Content-Length": len(body), "Content-Type": "application/grib"}).items():
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command == "GET":

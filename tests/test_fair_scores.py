@@ -30,9 +30,9 @@ def test_persistence_has_no_skill_at_white_noise_whatever_the_season(end, test, 
     seasonal_store("store", "2011", end)
     run(evaluate, "persistence --data store --lead-hours 24", test)
     scores = xr.load_dataset("scores/scores.nc").sel(region="global", model="persistence")
-    assert ("acc" in scores, "activity" in scores) == (defined, defined)
-    if defined:
+    if "acc" in scores:
         assert abs(scores.acc).max() < 0.07 and abs(scores.activity - 1).max() < 0.05
+    assert ("acc" in scores, "activity" in scores) == (defined, defined)
     assert ("climatology", "x", "", "global", "24", "rmse") in csv_scores("scores")
 
 

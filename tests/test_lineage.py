@@ -72,11 +72,11 @@ def test_a_pilots_child_learns_the_season_from_whole_years_and_starts_as_the_pil
     run(train, ONE_STEP, "--init-from pilot --train 2019-06 --out short")
     when = "2021-12-02"  # the sun is where it was in the middle of the pilot
     assert torch.allclose(forecast_change("still", when), forecast_change("pilot", when), atol=2e-3)
+    assert not torch.equal(forecast_change("child", "2021-01"), forecast_change("child", "2021-07"))
     summer = torch.tensor(hours(["2021-07"]))
     whole = model.Clock(model.Design(clock=clock), model.load("pilot").grid)
     assert torch.equal(model.load("child").clock(summer), whole(summer))
     assert torch.equal(model.load("short").clock(summer), model.load("pilot").clock(summer))
-    assert not torch.equal(forecast_change("child", "2021-01"), forecast_change("child", "2021-07"))
 
 
 @pytest.mark.parametrize("other", ["--train 2001-01-20:2001-01-30", "--seed 1"])
