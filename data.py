@@ -156,7 +156,7 @@ class Store:
 
     def columns(self, channels: Sequence[Channel]) -> list[int]:
         if missing := [f"{c} ({c.units})" for c in channels if c not in self.channels]:
-            raise UserError(f"{self.path} lacks {', '.join(missing)}; name the model's store with --data")
+            raise UserError(f"{self.path} lacks {', '.join(missing)}; use a store that has the model's variables")
         return [self.channels.index(channel) for channel in channels]
 
     def statistics(self, period: Period, static: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

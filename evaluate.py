@@ -98,7 +98,7 @@ class Scorer:
         self.spectra = zeros(len(names) + 1, len(self.shown), len(grid.lon) // 2 + 1)
         self.broken = zeros(len(names))
         self.starts, self.done = starts, [0] * len(leads)
-        # Made at once: small arrays that were kept from each batch would stop the large ones' memory being reused.
+        # Each start's, in one array: a small one kept from each batch would stop the large ones' memory being reused.
         self.mse = np.empty((len(leads), len(names), len(starts), len(self.shown), len(self.regions)), np.float32)
 
     def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, climate: Tensor) -> None:
@@ -115,7 +115,7 @@ class Scorer:
             for name, mean in means.items():  # (B, C, regions)
                 self.sums[name][lead, i] += mean.sum(0)
                 self.counts[name][lead, i] += len(mean)
-            self.mse[lead, i, first : self.done[lead]] = means["square"][:, self.shown].cpu().numpy()
+            self.mse[lead, i, first : self.done[lead]] = means["square"][:, self.shown].float().cpu().numpy()
             self.add_maps(lead, i, members[:, :, self.shown].mean(1), truth[:, self.shown])
         self.add_maps(lead, -1, truth[:, self.shown])
 

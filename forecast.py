@@ -143,10 +143,10 @@ def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: 
 # ---- The forecast
 
 
-def forecast_bytes(model: Forecaster, hours: int, members: int | None) -> int:
+def forecast_bytes(model: Forecaster, hours: int, members: int) -> int:
     if hours <= 0 or hours % STEP:
         raise UserError(f"the lead must be a positive multiple of {STEP} hours")
-    return 4 * hours // STEP * ensemble_size([model], members) * len(model.channels) * math.prod(model.grid.shape)
+    return 4 * hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
 
 
 def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]:
@@ -164,12 +164,12 @@ def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]
 
 @torch.no_grad()
 def leads(
-    model: Forecaster, initial: Initial, hours: int, members: int | None, seed: int, attrs: dict[str, Any]
+    model: Forecaster, initial: Initial, hours: int, members: int, seed: int, attrs: dict[str, Any]
 ) -> Iterator[xr.Dataset]:
     """Yield the forecast a lead at a time."""
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
-    rollout = model.ensemble(past, np.array([start]), hours // STEP, ensemble_size([model], members), seed)
+    rollout = model.ensemble(past, np.array([start]), hours // STEP, members, seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
         if not (frame.isfinite() | holes).all():
             raise UserError(f"the forecast is not finite at {lead} h; ask for less, or fine-tune with --rollout")
@@ -200,9 +200,10 @@ def forecast(
         model, name = checkpoint, checkpoint.design.arch
         if device or precision:
             model = model.twin().place(pick_device(device or model.device), precision)
+    members = ensemble_size([model], members)
     size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
-    check_members([model], ensemble_size([model], members), 1, "ask for fewer")
+    check_members([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
     attrs = attributes(model, name, isinstance(analysis, str) and analysis == "ecmwf")
     parts = list(leads(model, initial, lead_hours, members, seed, attrs))

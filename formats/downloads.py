@@ -114,7 +114,7 @@ class OpenData:
                 self.fetch(when, *self.locate(when, levels, names), file)
         return files
 
-    def attempt(self, when: int, request: Callable[[], Any]) -> Any:
+    def ask(self, when: int, request: Callable[[], Any]) -> Any:
         """Make one request about a run, again if need be."""
 
         def once() -> Any:
@@ -143,7 +143,7 @@ class OpenData:
         """
         request = dict(date=dates(when).item(), step=0, type="fc", param=names, levtype="pl" if levels else "sfc")
         request |= dict(levelist=list(levels)) if levels else {}
-        ((url, parts),) = self.attempt(when, lambda: self.client._get_urls(request, use_index=True).urls)
+        ((url, parts),) = self.ask(when, lambda: self.client._get_urls(request, use_index=True).urls)
         if len(parts) < len(names) * max(1, len(levels)):
             raise self.missing(when)
         return url, parts
@@ -156,7 +156,7 @@ class OpenData:
                 pieces = [arrived / f"{offset}-{length}" for offset, length in parts]
                 for piece, part in zip(pieces, parts, strict=True):
                     if not piece.exists():
-                        message = self.attempt(when, partial(self.message, url, *part))
+                        message = self.ask(when, partial(self.message, url, *part))
                         with atomic(piece) as new:
                             new.write_bytes(message)
                 with atomic(file) as new, new.open("wb") as stream:
@@ -249,11 +249,9 @@ def statistics(name: str, where: str | None) -> xr.Dataset:
 
     def read() -> bytes:
         try:
-            return (
-                urllib.request.urlopen(source, timeout=PATIENCE).read()
-                if "://" in source
-                else Path(source).read_bytes()
-            )
+            if "://" in source:
+                return urllib.request.urlopen(source, timeout=PATIENCE).read()
+            return Path(source).read_bytes()
         except OSError as error:
             if "://" in source and http_status(error) not in (403, 404):
                 raise

@@ -1,5 +1,6 @@
 """How a model came to be: the `info` of its checkpoint."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ TABLES, PATHS = ("settings", "pretraining", "source"), ("init_from", "teacher", 
 def short_path(text: str) -> str:
     """A path from the working folder, if it lies in that; or else only its name."""
     path, here = Path(text), Path.cwd()
-    if path.is_relative_to(here) and here not in Path.home().parents:
+    if path.is_relative_to(here) and here not in Path(os.path.expanduser("~")).parents:  # Path.home() can raise
         path = path.relative_to(here)
     return path.name if path.is_absolute() or ".." in path.parts else str(path)
 

@@ -12,7 +12,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from formats.scores import write_csv
-from support.files import atomic, in_turn, scratch
+from support.files import atomic, in_turn, scratch, sweep
 from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
 
@@ -134,6 +134,7 @@ def caveats(scores: xr.Dataset) -> list[str]:
 
 def set_aside(out: Path) -> None:
     """Move a folder's results into a new one under earlier/. scores.nc is copied, so that a reader always finds one."""
+    sweep(out / "plots")
     held = [path for name in RESULTS if (path := out / name).exists()]
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[-1].stat().st_mtime))
     aside = next(new for i in itertools.count(1) if not (new := out / "earlier" / f"{stamp}-{i}").exists())
