@@ -233,8 +233,9 @@ def from_hub(repository: str, revision: str | None, patterns: list[str]) -> Path
         try:
             return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
         except Exception as error:  # its errors have no common base
-            if (status := http_status(error) or http_status(error.__cause__)) == 429 or status >= 500:
-                raise ConnectionError(f"the server is busy, with status {status}") from error
+            status = http_status(error) or http_status(error.__cause__)
+            if status == 429 or status >= 500 or not (status or isinstance(error, OSError | ValueError)):
+                raise ConnectionError(first_line(error)) from error  # the server is busy, or the line was cut
             raise UserError(
                 f"cannot download {repository} from Hugging Face: {first_line(error)}\n"
                 "Check the name and the connection, and run this again; or name a folder that holds its files"
