@@ -8,6 +8,7 @@ import urllib.parse
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ WEATHERBENCH = {
 }
 ANALYSES = Path("datasets/ecmwf")
 FRESH = 24  # hours: the age of the oldest analysis that is used without being named
+CONNECTIONS = 6  # so that the wait for each field's answer is not paid 328 times over
 PATIENCE = 60  # seconds of silence from a server
 ECMWF_NAMES = {
     "geopotential": "gh", "specific_humidity": "q", "temperature": "t", "u_component_of_wind": "u",
@@ -151,16 +153,19 @@ class OpenData:
     def fetch(self, when: int, url: str, parts: Sequence[tuple[int, int]], file: Path) -> None:
         """Each field is kept as it arrives, for a later try or command, until all are there."""
         arrived = file.with_name(f".{file.stem}")
-        with in_turn(ANALYSES):
+
+        def field(part: tuple[int, int]) -> bytes:
+            if not (piece := arrived / "{}-{}".format(*part)).exists():
+                message = self.ask(when, partial(self.message, url, *part))
+                with atomic(piece) as new:
+                    new.write_bytes(message)
+            return piece.read_bytes()
+
+        with in_turn(ANALYSES), ThreadPoolExecutor(CONNECTIONS) as pool:
             if not file.exists():  # another process may have fetched it meanwhile
-                pieces = [arrived / f"{offset}-{length}" for offset, length in parts]
-                for piece, part in zip(pieces, parts, strict=True):
-                    if not piece.exists():
-                        message = self.ask(when, partial(self.message, url, *part))
-                        with atomic(piece) as new:
-                            new.write_bytes(message)
-                with atomic(file) as new, new.open("wb") as stream:
-                    stream.writelines(piece.read_bytes() for piece in pieces)
+                first = field(parts[0])  # alone, as the server may answer with the whole file
+                with atomic(file) as new:
+                    new.write_bytes(b"".join([first, *pool.map(field, parts[1:])]))
             shutil.rmtree(arrived, ignore_errors=True)
 
     def message(self, url: str, offset: int, length: int) -> bytes:
@@ -168,8 +173,9 @@ class OpenData:
         if not is_message(message):
             response = self.client.session.get(url, headers={"Range": f"bytes={offset}-{offset + length - 1}"})
             response.raise_for_status()
-            self.whole = {} if response.status_code == 206 else {url: response.content}
-            message = response.content[offset : offset + length] if self.whole else response.content
+            message = response.content
+            if response.status_code != 206:
+                self.whole, message = {url: message}, message[offset : offset + length]
         if not is_message(message):
             raise OSError("the download is cut short, or is not GRIB")
         return message
