@@ -93,7 +93,9 @@ def test_many_places_equal_each_alone(wet):
     where = np.random.default_rng(0).uniform([-90, -180], [90, 360], (40, 2)).round(2).tolist()
     places = [f"p{i}={north},{east}" for i, (north, east) in enumerate(where)]
     run(forecast, wet / "run", wet / "store", "--lead-hours 12 --out f.csv --at", *places)
-    made = forecast.forecast(wet / "run", wet / "store", lead_hours=12)[SST][0, 1]
+    whole = forecast.forecast(wet / "run", wet / "store", lead_hours=12)
+    made = whole[SST][0, 1]
+    xr.testing.assert_allclose(forecast.at(whole, *np.transpose(where)).isel(place=3), forecast.at(whole, *where[3]))
     with open("f.csv") as file:
         rows = {row["place"]: row for row in csv.DictReader(file) if row["variable"] == SST}
     expected = [forecast.at(made, *place).item() for place in where]
