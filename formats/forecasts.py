@@ -127,7 +127,7 @@ def write_places(parts: Iterator[xr.Dataset], path: Path, places: Places) -> Non
         stack = np.stack([values.values.reshape(-1, *values.shape[-2:]) for values in maps.values()])
         fields = xr.DataArray(stack, {axis: part[axis] for axis in GRID_AXES}, ("channel", "number", *GRID_AXES))
         values = at(fields, north, east).transpose("number", "channel", "place").values
-        spread = np.quantile(values, list(quantiles.values()), 0) if quantiles else []
+        spread: Any = np.quantile(values, list(quantiles.values()), 0) if quantiles else []
         numbers.append(np.array([values.mean(0), *spread]))  # (statistics, channels, places)
     about = as_text(first.attrs["model"]), first.attrs.get("attribution", first.attrs["title"])
     with path.open("w", newline="", encoding="utf-8") as file:
