@@ -389,8 +389,9 @@ def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
     every = list(by_channel(table))
     names = {every[i]: labels(every)[i] for i in chosen(every, asked)}
     for place, rows in table.groupby("place", sort=False):
-        series = by_channel(rows[rows.value.notna()].sort_values("valid_time"))  # the sea has no temperature inland
-        if not (picks := [channel for channel in names if channel in series]):
+        series = by_channel(rows.sort_values("valid_time"))
+        picks = [c for c in names if c in series and series[c].value.notna().any()]  # the sea has no temperature inland
+        if not picks:
             print(f"{place} has no {listed(list(names.values()))} to draw")
             continue
         heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")

@@ -112,6 +112,13 @@ def test_an_inland_place_stops_no_meteogram(wet, monkeypatch, capsys):
     assert "Inland has no sst" in capsys.readouterr().out
 
 
+def test_a_missing_value_is_a_gap_in_a_meteogram(monkeypatch):
+    rows = [f"A,2026-01-01T{lead:02},{lead},{MSL},,{value},Pa" for lead, value in [(6, 1e5), (12, ""), (18, 1e5)]]
+    Path("f.csv").write_text("\n".join(["place,valid_time,lead_hours,variable,level,value,units", *rows]))
+    (line,) = drawn(monkeypatch, "f.csv")["meteogram-A"].axes[0].lines
+    assert line.get_ydata() == pytest.approx([1000, np.nan, 1000], nan_ok=True)
+
+
 def test_python_picks_a_device_and_a_precision_and_leaves_a_model_as_it_was(trained, store):
     run(forecast, trained, store.path, "--lead-hours 6 --precision bfloat16 --out half.nc")
     net = model.load(trained)
