@@ -35,7 +35,7 @@ from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.hardware import pick_device
 from support.periods import STEP, Period, dates
-from support.results import RESULTS, report, save_scores
+from support.results import RESULTS, report, reported_region, save_scores
 from support.runs import newest_run, store_of
 from support.stats import differences, fair_crps
 from support.variables import BASELINES, Channel, labels, shown
@@ -209,7 +209,7 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
 
 def add_skill(scores: xr.Dataset, name: str, rmse: xr.DataArray) -> None:
     """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's RMSE."""
-    scores["reference_rmse"], region = rmse, "box" if "box" in scores.region else "global"
+    scores["reference_rmse"], region = rmse, reported_region(scores)
     ratio = scores.rmse.sel(region=region, drop=True) / rmse
     scores["skill"] = (1 - ratio).mean("channel", skipna=False)
     scores.attrs.update(reference=name, skill_region=region, skill_channels=" ".join(rmse.channel.values))

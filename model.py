@@ -615,11 +615,12 @@ class Forecaster(nn.Module):
 
         A member depends on the seed, its start and its number.
         """
+        past = self.with_holes(past)
 
         def group(own: range) -> Iterator[Tensor]:
             seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in own]
             time = torch.tensor(starts.repeat(len(own)), device=past.device)
-            copies = self.with_holes(past)[:, None].expand(-1, len(own), *past.shape[1:]).flatten(0, 1)
+            copies = past[:, None].expand(-1, len(own), *past.shape[1:]).flatten(0, 1)
             for frame in self.rollout(copies, time, steps, seeds):
                 yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, len(own)))
 

@@ -281,8 +281,8 @@ def prove(model: Forecaster, check: Check) -> None:
     if pick_precision(None, model.device, model.design.dim) == torch.bfloat16:
         model.precision = torch.bfloat16
         rounded = forecast_from(model, check.initial, check.steps)
-        change = exact - check.initial.frames[-1]  # one field's harm would be lost in the mean over all
-        worst = np.max([rms(model, (rounded - exact)[i], i) / rms(model, change[i], i) for i in range(len(change))])
+        moved, change = rounded - exact, exact - check.initial.frames[-1]  # by field: a mean would hide one's harm
+        worst = np.max([rms(model, moved[i], i) / rms(model, change[i], i) for i in range(len(change))])
         safe = bool(check.judge(rounded)[0] and worst <= TOLERANCE)
         model.design, model.precision = replace(model.design, bfloat16_checked=safe), torch.float32
         verdict = "passes, so a CPU will use that" if safe else "fails, so a CPU will use float32"

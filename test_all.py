@@ -1501,6 +1501,9 @@ def test_the_climatology_does_not_follow_the_model(trained):
     scores, key = csv_scores("one"), (MSL, "", "global", "6", "rmse")
     assert scores == csv_scores("two") and scores["child", *key] == scores["otter", *key]
     assert ("climatology", *key) in scores
+    run(evaluate, trained, "child --train 2001 --lead-hours 6 --out given")  # so short a store has no ACC otherwise
+    scores, key = csv_scores("given"), (MSL, "", "global", "6", "acc")
+    assert scores["child", *key] == scores["otter", *key]
 
 
 def test_caveats_are_in_the_table_the_file_and_the_pictures(store, monkeypatch, capsys):
@@ -2004,11 +2007,13 @@ def test_pictures_of_a_run_and_a_forecast(trained):
 def test_plotted_scores_are_the_written_ones(trained, monkeypatch):
     run(evaluate, trained, "--lead-hours 12 --out scores")
     written, figures = csv_scores("scores"), drawn(monkeypatch, "scores --region europe")
+    whole = drawn(monkeypatch, "scores")
     for lead in 6, 12:
         europe = written["otter", Z, "850", "europe", str(lead), "rmse"]
         assert curve(figures["rmse"], "z850", "otter")[lead] == pytest.approx(europe)
-        ours, baseline = (written[name, MSL, "", "europe", str(lead), "rmse"] for name in ("otter", "persistence"))
-        assert curve(figures["skill"], "msl", "otter")[lead] == pytest.approx(100 - 100 * ours / baseline)
+        for region, skill in ("europe", figures["skill"]), ("global", whole["skill"]):
+            ours, baseline = (written[name, MSL, "", region, str(lead), "rmse"] for name in ("otter", "persistence"))
+            assert curve(skill, "msl", "otter")[lead] == pytest.approx(100 - 100 * ours / baseline)
 
 
 def test_maps_have_north_up_and_east_right():

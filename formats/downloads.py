@@ -19,7 +19,7 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import Field, Unusable, attempt, http_status
+from formats.fields import PATIENCE, Field, Unusable, attempt, http_status
 from formats.files import decoded, open_inputs, open_zarr
 from support.errors import UserError, first_line, listed, needs_extra, size_text
 from support.files import atomic, in_turn
@@ -36,7 +36,6 @@ WEATHERBENCH = {
 ANALYSES = Path("datasets/ecmwf")
 FRESH = 24  # hours: the age of the oldest analysis that is used without being named
 CONNECTIONS = 6  # so that the wait for each field's answer is not paid 328 times over
-PATIENCE = 60  # seconds of silence from a server
 ECMWF_NAMES = {
     "geopotential": "gh", "specific_humidity": "q", "temperature": "t", "u_component_of_wind": "u",
     "v_component_of_wind": "v", "vertical_velocity": "w", "relative_humidity": "r", "vorticity": "vo",

@@ -21,6 +21,7 @@ from support.periods import STEP, hours
 from support.variables import GRAVITY, VARIABLES, Channel, is_accumulated, is_named
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
+PATIENCE = 60  # seconds of silence from a server
 AXES = {  # the names that they go by, where CF attributes do not tell
     "time": ("valid_time", "time"),
     "level": ("pressure_level", "level", "plev", "isobaricinhpa", "lev"),

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import Field, Unusable, attempt, canonical
+from formats.fields import PATIENCE, Field, Unusable, attempt, canonical
 from formats.grib import open_grib
 from support.errors import UserError, needs_extra
 from support.files import watch
@@ -56,7 +56,7 @@ def open_zarr(location: str) -> xr.Dataset:
             import aiohttp
             import fsspec  # noqa: F401
 
-            client = dict(trust_env=True, timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=60))
+            client = dict(trust_env=True, timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=PATIENCE))
             options = dict(storage_options=dict(client_kwargs=client), consolidated=True, zarr_format=2)
     options = options or dict(consolidated=False)
     return xr.open_dataset(location, engine="zarr", chunks=None, cache=False, decode_cf=False, **options)

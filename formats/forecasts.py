@@ -56,6 +56,10 @@ def as_dataset(frame: np.ndarray, channels: Sequence[Channel], grid: Grid, start
     return dataset.assign_coords(valid_time=(("time", LEAD), [[start + lead]], valid))
 
 
+def on_globe(latitude: Any, longitude: Any) -> bool:
+    return bool(np.all((abs(latitude) <= 90) & (longitude >= -180) & (longitude <= 360)))
+
+
 def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     """A dataset or one of its variables at a place, by bilinear interpolation. West may be negative.
 
@@ -63,7 +67,7 @@ def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     passed over. Beyond the last row, that row is used.
     """
     north, east = np.asarray(latitude, float), np.asarray(longitude, float)
-    if north.shape != east.shape or north.ndim > 1 or not ((abs(north) <= 90) & (east >= -180) & (east <= 360)).all():
+    if north.shape != east.shape or north.ndim > 1 or not on_globe(north, east):
         raise UserError(f"{north},{east} is not a latitude from -90 to 90 and a longitude from -180 to 360")
     lat, lon, place = forecast.latitude.values, forecast.longitude.values, ("place",) * north.ndim
 
@@ -85,7 +89,7 @@ def parse_places(words: Sequence[str]) -> Places:
         name, _, where = word.rpartition("=")
         try:
             latitude, longitude = map(float, where.split(","))
-            if not name or name in places or not (-90 <= latitude <= 90 and -180 <= longitude <= 360):
+            if not name or name in places or not on_globe(latitude, longitude):
                 raise ValueError
         except ValueError:
             raise UserError(

@@ -73,7 +73,7 @@ def read_reference(path: Path, choice: str | None, box: Box = ()) -> Reference:
                 records = [row for row in score_rows(file) if row["metric"] == "rmse"]
                 records = [row for row in records if row["region"] != "box" or scored_box(file.attrs) == box]
             else:
-                records = list(weatherbench_records(file, path))
+                records = list(weatherbench_records(file, path, region))
 
     ours = [r for r in records if (r["model"], r.get("metric"), r["lead_hours"]) == ("persistence", "rmse", STEP)]
     ours = [record for record in ours if record["region"] != "box" or region == "box"]
@@ -106,9 +106,12 @@ def in_si(value: float, name: str, units: str | None, where: object) -> float:
     raise UserError(f"{where}: {name} is in {units!r}, which is not a kind of {VARIABLES[name].units}")
 
 
-def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any]]:
+def weatherbench_records(file: xr.Dataset, path: Path, region: str) -> Iterator[dict[str, Any]]:
     if "lead_time" not in file.coords:
         raise UserError(f"{path} is neither scores.nc nor WeatherBench results with a lead_time")
+    if region not in np.ravel(file.get("region", "global")):
+        return
+    file = file.sel(region=region) if "region" in file.dims else file
     in_hours = dict(days=24, hours=1, minutes=1 / 60, seconds=1 / 3600, nanoseconds=1 / 3.6e12)
     if (units := file.lead_time.attrs.get("units", "hours")) not in in_hours:
         raise UserError(f"{path} gives lead_time in {units}; use hours")
@@ -118,8 +121,9 @@ def weatherbench_records(file: xr.Dataset, path: Path) -> Iterator[dict[str, Any
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
                 level = row["level"] if "level" in file[name].dims else None
                 key = dict(model=path.stem, variable=name[5:], level=level, lead_hours=round(row["lead_time"]))
-                key |= dict(region=row.get("region", "global"))
-                yield key | dict(value=in_si(row["value"], name[5:], file[name].attrs.get("units"), path))
+                yield key | dict(
+                    region=region, value=in_si(row["value"], name[5:], file[name].attrs.get("units"), path)
+                )
 
 
 def csv_records(path: Path) -> list[dict[str, Any]]:

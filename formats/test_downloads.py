@@ -85,7 +85,7 @@ def test_a_cut_connection_is_tried_again_and_never_kept(open_data, trained):
     server.faults[name] = ["cut"] * 100
     with pytest.raises(UserError, match="the same command continues"):
         run(forecast, trained, flags)
-    assert len(list(downloads.ANALYSES.glob("*.grib2"))) == 2
+    assert len(os.listdir(downloads.ANALYSES)) == 2
     server.faults[name] = ["cut", 503]
     run(forecast, trained, flags)
     assert_forecast_is_from(dataset, trained)

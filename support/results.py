@@ -27,11 +27,15 @@ def table(title: str, columns: Iterable[str], rows: Iterable[Row], names: Iterab
     return "\n".join(["", title, *(line.rstrip() for line in lines)])
 
 
+def reported_region(scores: xr.Dataset) -> str:
+    return "box" if "box" in scores.region else "global"
+
+
 def printed(scores: xr.Dataset) -> xr.Dataset:
     """The scores at a few leads, in the box if there is one and otherwise global."""
     every = scores.lead_hours.values.tolist()
     leads = sorted({lead for lead in (*PRINTED_LEADS, every[-1]) if lead in every})
-    return scores.sel(region="box" if "box" in scores.region else "global", lead_hours=leads)
+    return scores.sel(region=reported_region(scores), lead_hours=leads)
 
 
 def score_table(scores: xr.Dataset, metric: str) -> str:
