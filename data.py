@@ -453,7 +453,7 @@ def write_store(
 
     blocks = prefetch(lambda block: (block, *reader.read(block)), reader.blocks(times), ahead=1)
     try:
-        count = append(out, whole_frames(blocks, reader.channels, len(times), last), keep)
+        count = append(out, whole_frames(blocks, reader, len(times), last), keep)
     except UserError:
         if finished and not reader.remote:  # a refused extension leaves nothing behind
             append(out, [], finished)

@@ -284,7 +284,7 @@ def compare(teacher: Forecaster, store: Store, settings: Settings) -> None:
     for model, path in zip(models.values(), (settings.teacher, settings.out), strict=True):
         model.place(device, settings.precision, path)
     if contest := validation_contest(models["student"], store):
-        args = Namespace(device=settings.device, compile=False, region=(), batch_size=4, members=1, seed=0)
+        args = Namespace(device=settings.device, compile=False, batch_size=4, members=1, seed=0)
         scores = evaluate.score({**models}, contest, None, args).assign_attrs(synthetic=store.synthetic)
         print(f"\nvalidation: {models['student'].record.periods.val}, {len(contest.starts)} starts")
         print(results.score_table(results.printed(scores), "rmse"))

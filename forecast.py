@@ -4,12 +4,14 @@
     python forecast.py RUN weatherbench2 --start 2020-07-01T00   from ERA5
     python forecast.py RUN FILE_OR_FOLDER...                     from your own files, or a store
     python forecast.py RUN ecmwf --at Lima=-12.05,-77.04         a CSV for one city
+    python forecast.py RUN ecmwf --at towns.csv --out 'out/{start}.nc' --out 'out/{start}.csv'   if there is a new run
 
 The files may be in any layout that data.py reads, and need only the model's variables over its
 18 hours of history (6 for FuXi). Static fields come from the checkpoint. From Python, `forecast`
 takes a dataset or the same sources, and returns a dataset.
 """
 
+import argparse
 import bisect
 import math
 import shutil
@@ -21,25 +23,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from data import Store
 from formats.downloads import ATTRIBUTION, OpenData, open_source
 from formats.fields import Field, Unusable, canonical, keep_names, usable
-from formats.forecasts import LEAD, SUFFIXES, as_dataset, is_forecast, parse_places, write
-from formats.forecasts import at as at
+from formats.forecasts import SUFFIXES, Layout, is_forecast, joined, write
 from formats.frames import Reader, check_orientation, common_times, holes_by_channel
 from formats.grib import MOST_MEMBERS, PARAMETERS
+from formats.made import Made
+from formats.places import Places, interpolate, parse_places
 from model import Forecaster, ensemble_size, load
-from support.cli import Parser, command, inference_flags, lead_hours
+from support.cli import REAL, Parser, command, inference_flags, lead_hours
 from support.cost import check_members
 from support.errors import UserError, listed, needs_extra, size_text
-from support.files import atomic
-from support.grids import Grid
+from support.grids import Box, Grid, parse_region
 from support.hardware import check_fits, pick_device
 from support.periods import STEP, dates, list_times, parse_start
 from support.runs import run_name
-from support.variables import SYNTHETIC, marked
+from support.variables import SYNTHETIC, Channel, limits, marked, picked, specific_humidity
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
 Start = str | datetime | np.datetime64 | None
@@ -67,14 +70,22 @@ def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarr
     return times
 
 
+def sources(channel: Channel, held: set[Channel]) -> list[Channel]:
+    """What a channel is made from: itself or, for specific humidity, the relative humidity and the temperature."""
+    pair = [Channel("relative_humidity", channel.level, "%"), Channel("temperature", channel.level, "K")]
+    return pair if channel.name == "specific_humidity" and channel not in held and held >= {*pair} else [channel]
+
+
 def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> Initial:
     fields = [field for field in usable(contents, [c.name for c in model.inputs]) if field.times is not None]
     keep_names(fields, model.inputs)
     held = {channel for field in fields for channel in field.channels()}
-    if missing := [channel for channel in model.inputs if channel not in held]:
+    needs = {channel: sources(channel, held) for channel in model.inputs}
+    wanted = list(dict.fromkeys(source for own in needs.values() for source in own))
+    if missing := [channel for channel in wanted if channel not in held]:
         raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
     holes = holes_by_channel(model.channels, None if model.holes is None else model.holes.cpu().numpy())
-    reader = Reader(fields, model.inputs, model.grid, dict.fromkeys(holes))
+    reader = Reader(fields, wanted, model.grid, dict.fromkeys(holes))
     for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
         print(f"regridding from {grid.describe()} to {model.grid.describe()}")
     held_times = common_times(reader, None)
@@ -89,8 +100,16 @@ def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: S
     frames, found = reader.read(times)
     if not found.all():
         row, column = np.argwhere(~found)[0]
-        raise UserError(f"{model.inputs[column]} has NaN at {dates(times[row])}; mend it, or give another --start")
-    return Initial(frames, int(times[-1]), reader.grid)
+        fault = f"{wanted[column]} has {reader.lack([wanted[column]])} at {dates(times[row])}"
+        raise UserError(f"{fault}; mend it, or give another --start")
+    if derived := [channel for channel in model.inputs if channel not in held]:
+        print(f"working out {listed(derived, 1)} from relative humidity and temperature")
+
+    def values(channel: Channel) -> np.ndarray:
+        first, *others = (frames[:, wanted.index(source)] for source in needs[channel])
+        return specific_humidity(first, others[0], channel.level or 0) if others else first
+
+    return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid)
 
 
 def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
@@ -143,41 +162,40 @@ def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: 
 # ---- The forecast
 
 
-def forecast_bytes(model: Forecaster, hours: int, members: int) -> int:
-    if hours <= 0 or hours % STEP:
-        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
-    return 4 * hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
-
-
-def attributes(model: Forecaster, name: str, from_ecmwf: bool) -> dict[str, Any]:
+def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool) -> Layout:
     record = model.record.shareable()
-    attrs = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic), model=name)
-    attrs |= dict(source=f"nanoOtter, {model.design.arch}", trained_on=" ".join(map(str, record.trained_on)))
+    attrs: dict[str, Any] = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic))
+    attrs |= dict(
+        model=name, source=f"nanoOtter, {model.design.arch}", trained_on=" ".join(map(str, record.trained_on))
+    )
     if model.identity:
         attrs["checkpoint"] = model.identity
     if record.source:
         attrs["weights"] = "derived from {repository} {revision}, licence {licence}".format(**record.source)
     if from_ecmwf:
         attrs["attribution"] = ATTRIBUTION
-    return attrs
+    land = next(
+        (x.cpu().numpy() for c, x in zip(model.statics, model.static, strict=True) if c.name == "land_sea_mask"), None
+    )
+    return Layout(model.channels, initial.grid, initial.time, model.design.is_ensemble, attrs, land)
 
 
 @torch.no_grad()
-def leads(
-    model: Forecaster, initial: Initial, hours: int, members: int, seed: int, attrs: dict[str, Any]
-) -> Iterator[xr.Dataset]:
-    """Yield the forecast a lead at a time."""
+def frames(model: Forecaster, initial: Initial, hours: int, members: int, seed: int) -> Iterator[np.ndarray]:
+    """Yield the forecast a lead at a time, as (members, C, H, W). It stops at a value that no weather could have."""
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
+    low, high = torch.tensor(limits(model.channels)[..., None, None], dtype=torch.float32, device=model.device)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, members, seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
-        if not (frame.isfinite() | holes).all():
-            raise UserError(f"the forecast is not finite at {lead} h; ask for less, or fine-tune with --rollout")
-        dataset = as_dataset(frame.cpu().numpy(), model.channels, initial.grid, start, lead).assign_attrs(attrs)
-        for channel, values in zip(model.statics, model.static, strict=True):
-            if channel.name == "land_sea_mask":
-                dataset.coords[channel.name] = ("latitude", "longitude"), values.cpu().numpy(), dict(units="1")
-        yield dataset if model.design.is_ensemble else dataset.squeeze("number", drop=True)
+        if (wild := ~((low <= frame) & (frame <= high) | holes)).any():
+            place = tuple(wild.nonzero()[0].tolist())
+            channel, shorter = model.channels[place[1]], f"ask for --lead-hours {lead - STEP}, or " * (lead > STEP)
+            raise UserError(
+                f"the forecast blows up at {lead} h, where {channel} is {frame[place]:.6g} {channel.units}, outside "
+                f"its physical range; {shorter}fine-tune the model with --rollout"
+            )
+        yield frame.cpu().numpy()
 
 
 def forecast(
@@ -201,36 +219,103 @@ def forecast(
         if device or precision:
             model = model.twin().place(pick_device(device or model.device), precision)
     members = ensemble_size([model], members)
-    size = 2 * forecast_bytes(model, lead_hours, members)  # the leads, and then the whole
+    if lead_hours <= 0 or lead_hours % STEP:
+        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
+    size = (
+        8 * lead_hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
+    )  # the leads, and the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     check_members([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
-    attrs = attributes(model, name, isinstance(analysis, str) and analysis == "ecmwf")
-    parts = list(leads(model, initial, lead_hours, members, seed, attrs))
-    whole = xr.concat(parts, LEAD, data_vars="all", coords="minimal", compat="override")
-    return xr.decode_cf(whole, decode_timedelta=True)
+    layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf")
+    made = enumerate(frames(model, initial, lead_hours, members, seed), 1)
+    return joined(layout.dataset(frame, STEP * step) for step, frame in made)
 
 
-def output_kind(out: Path, model: Forecaster, members: int, places: bool) -> str:
-    """The format that a file's name asks for, if this forecast can be written in it."""
-    if not (kind := SUFFIXES.get(out.suffix.lower())):
-        raise UserError(f"--out {out} does not name a format; end it in .nc, .grib2 or .csv")
-    if places != (kind == "csv"):
-        raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
-    if kind == "grib":
+def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
+    """A forecast at a place, by bilinear interpolation: a dataset, one of its variables, or a file or folder.
+
+    West may be negative, and lists of latitudes and longitudes give an axis `place`. Holes, such as the land in sea
+    temperature, are passed over. Between a pole and the last row, that row is used.
+    """
+    if not isinstance(forecast, str | Path):
+        return interpolate(forecast, latitude, longitude)
+    made = Made(Path(forecast))
+
+    def run(start: int) -> xr.Dataset:
+        layout = Layout(made.channels(), made.grid, start, made.members > 1, made.attrs)
+        maps = zip(made.read(np.array([start]), made.leads, layout.channels, made.grid), made.leads, strict=True)
+        return joined(interpolate(layout.dataset(x, STEP * lead), latitude, longitude) for (x,), lead in maps)
+
+    return joined(map(run, made.starts.tolist()), "time")
+
+
+# ---- The files
+
+
+def named(outs: Sequence[Path], start: int) -> list[Path]:
+    return [Path(str(out).replace("{start}", str(dates(start)))) for out in outs]
+
+
+def is_done(outs: Sequence[Path], start: int) -> bool:
+    """Whether some of the names have {start}, and this start's forecast is there under all of those."""
+    files = named([out for out in outs if "{start}" in str(out)], start)
+    return bool(files) and all(file.is_file() and is_forecast(file) for file in files)
+
+
+def likely_start(args: argparse.Namespace) -> int | None:
+    """The latest time of any field in the source, which takes no model to find. A model may need one that lags."""
+    if args.start:
+        return parse_start(args.start)
+    if args.inputs == ["ecmwf"]:
+        return OpenData([], args.mirror).newest(lambda start: is_done(args.out, start))
+    if args.inputs == ["weatherbench2"]:
+        return None
+    if len(args.inputs) == 1 and Path(args.inputs[0], "index.bin").exists():
+        return int(Store(args.inputs[0]).times[-1])
+    with open_source(args.inputs, None, args.mirror) as found:
+        times = [x.times.max(initial=0) for x in found if isinstance(x, Field) and x.times is not None]
+    return int(max(times, default=0)) // STEP * STEP
+
+
+def kept_columns(model: Forecaster, names: Sequence[str] | None, levels: Sequence[float] | None) -> list[int]:
+    """The channels that --vars and --levels leave."""
+    columns = sorted(picked(model.channels, names, "write")) if names else list(range(len(model.channels)))
+    held = {model.channels[i].level for i in columns}
+    if lacking := [f"{level:g}" for level in levels or () if level not in held]:
+        have = " ".join(f"{level:g}" for level in sorted(filter(None, held))) or "no levels"
+        raise UserError(f"there is nothing at {listed(lacking)} hPa to write; these variables have {have}")
+    return [i for i in columns if not levels or model.channels[i].level in (None, *levels)]
+
+
+def check_outs(
+    outs: Sequence[Path], channels: Sequence[Channel], points: int, steps: int, members: int, places: Places
+) -> None:
+    """Refuse files that cannot hold this forecast, or that the disk cannot."""
+    kinds = [SUFFIXES[out.suffix.lower()] for out in outs]
+    if "grib" in kinds:
         with needs_extra("grib"):
             import eccodes  # noqa: F401
         if members > MOST_MEMBERS:
             raise UserError(f"GRIB numbers at most {MOST_MEMBERS} members; ask for fewer --members, or write netCDF")
-        lacking = list(dict.fromkeys(channel.name for channel in model.channels if channel.name not in PARAMETERS))
-        if len(lacking) == len({channel.name for channel in model.channels}):
+        lacking = list(dict.fromkeys(channel.name for channel in channels if channel.name not in PARAMETERS))
+        if len(lacking) == len({channel.name for channel in channels}):
             raise UserError(f"GRIB has no standard parameter for {listed(lacking)}; write netCDF")
         if lacking:
             print(f"left out, as GRIB has no standard parameter for them: {listed(lacking)}")
-    return kind
+    most = dict(netcdf=4 * members * points, grib=members * (2 * points + 200), csv=350 * len(places))  # bytes a map
+    size = steps * len(channels) * sum(most[kind] for kind in kinds)
+    free = min(shutil.disk_usage(next(x for x in out.resolve().parents if x.exists())).free for out in outs)
+    if size > free:
+        raise UserError(
+            f"the forecast is {size_text(size)}, with {size_text(free)} free; ask for fewer leads or members"
+        )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+# ---- The command
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a run folder or its model.pt")
@@ -239,37 +324,59 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
-    add("--at", nargs="+", action="extend", metavar="NAME=LAT,LON", help="places for a CSV; west is negative")
-    add("--out", type=Path, metavar="FILE", help=".nc, .grib2 or .csv; replaces only a forecast (forecasts/START.nc)")
+    add("--vars", nargs="+", metavar="NAME", help="variables or channels to write, such as msl z500 (all)")
+    add("--levels", nargs="+", type=REAL, metavar="HPA", help="pressure levels to write (all)")
+    add("--region", nargs="+", default=(), metavar="X", help="S N W E; write only this box to netCDF and GRIB")
+    places = "places for a CSV, west negative; or a CSV of their name, latitude and longitude"
+    add("--at", nargs="+", action="extend", default=[], metavar="NAME=LAT,LON|FILE", help=places)
+    files = ".nc, .grib2 or .csv; may be repeated, and hold {start}; replaces only a forecast (forecasts/START.nc)"
+    add("--out", type=Path, action="append", default=[], metavar="FILE", help=files)
     args = parser.parse_args(argv)
+    for out in args.out:
+        if out.suffix.lower() not in SUFFIXES:
+            raise UserError(f"--out {out} does not name a format; end it in .nc, .grib2 or .csv")
+    if args.out and bool(args.at) != any(out.suffix.lower() == ".csv" for out in args.out):
+        raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
+    args.out.sort(key=lambda out: "{start}" in str(out))  # those that tell a later command that it is done come last
+    return args
 
-    places, model = parse_places(args.at or []), load(args.checkpoint)
-    out = args.out or Path("forecasts", "START.csv" if places else "START.nc")
-    members = ensemble_size([model], args.members)
-    kind = output_kind(out, model, members, bool(places))
-    size = forecast_bytes(model, args.lead_hours, members)
-    if places:  # a row is at most about 350 bytes, whatever the members
-        size = 350 * len(places) * len(model.channels) * args.lead_hours // STEP
-    free = shutil.disk_usage(next(folder for folder in out.resolve().parents if folder.exists())).free
-    if size > free:
-        raise UserError(
-            f"the forecast is {size_text(size)}, with {size_text(free)} free; ask for fewer leads or members"
-        )
+
+def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | None:
+    """Run the model once, for all the files. If that turns out to be done already, returns its start instead."""
+    model, steps = load(args.checkpoint), args.lead_hours // STEP
+    members, columns = ensemble_size([model], args.members), kept_columns(model, args.vars, args.levels)
+    channels, grid = [model.channels[i] for i in columns], model.grid.part(box)[0] if box else model.grid
+    outs = args.out or [Path("forecasts", "{start}.csv" if places else "{start}.nc")]
+    check_outs(outs, channels, math.prod(grid.shape), steps, members, places)
     initial = initial_frames(model, args.inputs, args.start, args.mirror)
-    out = args.out or out.with_stem(str(dates(initial.time)))
-    if out.exists() and not (args.out and is_forecast(out, kind)):
-        raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
+    if is_done(args.out, initial.time):
+        return initial.time
+    outs = list(dict.fromkeys(named(outs, initial.time)))
+    for out in outs:
+        if out.exists() and not (args.out and is_forecast(out)):
+            raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
     model.place(pick_device(args.device), args.precision, args.checkpoint)
     check_members([model], members, 1, LESS_MEMORY)
-    model.speed_up(args.compile, model.passes(args.lead_hours // STEP), members)
-    attrs = attributes(model, run_name(args.checkpoint), args.inputs == ["ecmwf"])
-    parts = leads(model, initial, args.lead_hours, members, args.seed, attrs)
-    with atomic(out, replace=bool(args.out)) as partial:
-        write(iter(tqdm(parts, "forecast", args.lead_hours // STEP, unit="step", disable=None)), partial, kind, places)
-    print(marked(f"wrote {out}: {args.lead_hours} h from {dates(initial.time)} UTC", model.record.synthetic))
-    if "attribution" in attrs:
-        print(attrs["attribution"])
+    model.speed_up(args.compile, model.passes(steps), members)
+    layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)
+    made = (frame[:, columns] for frame in frames(model, initial, args.lead_hours, members, args.seed))
+    write(tqdm(made, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))
+    when = f"{args.lead_hours} h from {dates(initial.time)} UTC"
+    print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))
+    if "attribution" in layout.attrs:
+        print(layout.attrs["attribution"])
+    return None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    places, box = parse_places(args.at), args.region and parse_region(args.region)
+    start = likely_start(args) if any("{start}" in str(out) for out in args.out) else None
+    if start is None or not is_done(args.out, start):
+        start = write_forecast(args, places, box)
+    if start is not None:
+        print(f"nothing new: the forecast from {dates(start)} UTC is there already")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python plot.py RUN...                                       training curves, overlaid, and a run's scores
     python plot.py SCORES [--region europe] [--lead-hours 6]    errors, skill, a scorecard, maps and spectra
-    python plot.py FORECAST.nc [--vars msl tp]                  weather maps and an animated GIF
+    python plot.py FORECAST [--vars msl tp]                     anyone's forecast, as weather maps and a GIF
     python plot.py PLACES.csv                                   a meteogram for each place
 
 Maps have north up and Greenwich in the middle, and are in forecasters' units: hPa, mm and degrees
@@ -20,7 +20,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from formats.forecasts import LEAD, SUFFIXES, channel_values, read_places
+from formats.files import file_format
+from formats.made import Made, is_made
+from formats.places import read_values
 from model import read_record
 from support.cli import Parser, command, lead_hours
 from support.drawing import (
@@ -40,8 +42,9 @@ from support.drawing import (
 from support.errors import UserError, listed, needs_extra
 from support.files import atomic, in_turn
 from support.grids import REGIONS, Box, parse_region, scored_box
+from support.periods import STEP, dates, list_times, parse_start
 from support.results import PRINTED_LEADS, caveats
-from support.variables import BASELINES, SYNTHETIC, Channel, is_named, labels, marked, shown
+from support.variables import BASELINES, RAIN, SYNTHETIC, Channel, labels, marked, picked, shown
 
 Picture = tuple[str, Any]  # a name, and a figure or an animation
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
@@ -56,14 +59,8 @@ PRESSURE = "mean_sea_level_pressure"
 
 def chosen(channels: Sequence[Channel], asked: Sequence[str] | None) -> list[int]:
     """The channels that --vars names, by variable or as in z500; by default, the usual ones and any rain."""
-    names = labels(channels)
-    if not asked:
-        rain = [i for i, channel in enumerate(channels) if channel.name == "total_precipitation_6hr"]
-        return list(dict.fromkeys(shown(channels) + rain))
-    picks = {word: [i for i, c in enumerate(channels) if word == names[i] or is_named(c.name, word)] for word in asked}
-    if lacking := [word for word in asked if not picks[word]]:
-        raise UserError(f"there is no {listed(lacking)} to draw, only {listed(names, 20)}")
-    return list(dict.fromkeys(i for word in asked for i in picks[word]))
+    rain = [i for i, channel in enumerate(channels) if channel.name == RAIN]
+    return picked(channels, asked, "draw") if asked else list(dict.fromkeys(shown(channels) + rain))
 
 
 def title_time(time: Any) -> str:
@@ -108,15 +105,18 @@ class ScorePictures:
                 f"these scores are at {listed(scores.lead_hours.values.tolist(), 8)} h; change --lead-hours"
             )
         regions = REGIONS | ({"box": scored} if (scored := scored_box(scores.attrs)) else {})
-        self.box = box or regions.get("box", REGIONS["global"])
-        self.region = next((name for name in scores.region.values if regions[name] == self.box), "global")
-        self.place = self.region if self.region != "box" else "{:g} to {:g} N, {:g} to {:g} E".format(*self.box)
+        self.box, widest = box or regions.get("box", REGIONS["global"]), scores.region.values[0]
+        self.region = next((name for name in scores.region.values if regions[name] == self.box), widest)
+        places = {name: name for name in REGIONS} | dict(
+            box="{:g} to {:g} N, {:g} to {:g} E".format(*scored or self.box)
+        )
+        self.place, self.whole = places[self.region], places[widest]
         self.has_reference = "skill" in scores and (
             regions[scores.attrs.get("skill_region", "global")] == regions[self.region]
         )
         if regions[self.region] != self.box:
-            self.place = "global, as this box was not scored"
-            print("the curves are global; for this box's, give evaluate.py the same --region")
+            self.place = f"{self.whole}, as this box was not scored"
+            print(f"the curves are {self.whole}; for this box's, give evaluate.py the same --region")
         own = scores.sel(channel=scores.shown.values)
         channels = [
             Channel(name, None if np.isnan(level) else level, units)
@@ -237,10 +237,10 @@ class ScorePictures:
 
     def daily_rmse(self) -> xr.DataArray:
         by_start = self.at_lead.rmse_by_start
-        return by_start.groupby(by_start.start.dt.floor("D").rename("day")).mean(skipna=False)
+        return by_start.groupby(by_start.start.dt.floor("D").rename("day")).mean()
 
     def daily(self) -> Any:
-        figure, axes = panels(self.channels, f"Daily mean of the global RMSE at {self.lead} h{self.data}")
+        figure, axes = panels(self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}{self.data}")
         daily = self.daily_rmse()
         for channel, ax in zip(self.channels, axes, strict=True):
             self.lines(ax, daily.sel(shown=channel), self.models)
@@ -249,9 +249,11 @@ class ScorePictures:
         return figure
 
     def variability(self) -> Any:
-        spread = self.daily_rmse().sel(model=self.models).std("day", skipna=False)
+        spread = self.daily_rmse().sel(model=self.models).std("day")
         change = 100 * (spread[1:] / spread.isel(model=0, drop=True) - 1)
-        heading = f"Day-to-day variability of the global {self.lead} h RMSE, relative to {self.models[0]}{self.data}"
+        heading = (
+            f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}, {self.whole}{self.data}"
+        )
         figure, (ax,) = panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
         change = change.sel(shown=self.channels)
         limit = float(abs(change).max().fillna(1))
@@ -286,7 +288,9 @@ class ScorePictures:
         yield from (
             (metric, self.against_lead(metric)) for metric in ("rmse", "crps", "activity") if metric in self.scores
         )
-        draw = [self.skill, self.bias, self.daily, self.spectra]
+        draw = [self.skill, self.bias, self.daily]
+        if self.whole == "global":
+            draw.append(self.spectra)
         if "difference" in self.scores:
             draw.append(self.scorecard)
         if self.costs():
@@ -300,28 +304,42 @@ class ScorePictures:
 
 
 class WeatherMaps:
-    def __init__(self, forecast: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
-        forecast, self.box = forecast.isel(time=0), box or REGIONS["global"]
-        self.fields = dict(channel_values(forecast))
-        every = list(self.fields)
+    def __init__(self, made: Made, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None) -> None:
+        start = parse_start(when) if when else int(made.starts[0])
+        if start not in made.held:
+            raise UserError(f"{made.path} has no forecast from {dates(start)}, only from {list_times(made.starts)}")
+        if len(made.starts) > 1 and not when:
+            print(
+                f"drawing the first of {len(made.starts)} starts; --start picks another, up to {dates(made.starts[-1])}"
+            )
+        grid, leads, every = made.grid, sorted(made.held[start]), made.channels()
+        first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
+        every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
         self.channels = {labels(every)[i]: every[i] for i in chosen(every, asked)}
-        self.hours = (forecast[LEAD].values // np.timedelta64(1, "h")).tolist()
+        self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds()
         if lead and lead not in self.hours:
-            raise UserError(f"this forecast reaches {self.hours[-1]} h; give a shorter --lead-hours")
+            raise UserError(f"this forecast has {listed(self.hours[::-1])} h; change --lead-hours")
         self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
-        self.valid, self.members = forecast.time.values + forecast[LEAD].values, forecast.sizes.get("number", 0)
-        self.earth = not forecast.attrs.get("synthetic")
+        self.valid, self.members = dates(start + np.array(self.hours)), made.members if made.members > 1 else 0
+        self.earth = made.attrs.get("synthetic") != "1"
         self.heading = marked(
-            f"{forecast.attrs.get('model', 'Forecast')}, from {title_time(forecast.time)}", not self.earth
+            f"{made.attrs['model'] if made.ours else made.path.resolve().name}, from {title_time(dates(start))}",
+            not self.earth,
         )
-        if "attribution" in forecast.attrs:
+        if "ECMWF" in made.attrs.get("attribution", ""):
             self.heading += CREDIT
-        pressure = next((channel for channel in every if channel.name == PRESSURE), None)
-        self.pressure = None if pressure is None else self.mean(pressure)
 
-    def mean(self, channel: Channel) -> xr.DataArray:
-        field = self.fields[channel]
-        return look(channel.name, channel.units)(field.mean("number") if self.members else field.load())
+        read = list(dict.fromkeys([*self.channels.values(), *(c for c in every if c.name == PRESSURE)]))
+        coords = dict(latitude=grid.lat, longitude=grid.lon)
+        means, spreads = [], []
+        for (frame,) in made.read(np.array([start]), leads, read, grid):
+            members = crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
+            means.append(members.mean("number", skipna=False))
+            spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []
+        mean, spread = xr.concat(means, "lead"), xr.concat(spreads or means[:1], "lead")
+        self.means = {c: look(c.name, c.units)(mean[:, i]) for i, c in enumerate(read)}
+        self.spreads = {c: look(c.name, c.units).scale * spread[:, i] for i, c in enumerate(read)}
+        self.pressure = next((self.means[channel] for channel in read if channel.name == PRESSURE), None)
 
     def title(self, name: str, step: int) -> str:
         return f"{name}, +{self.hours[step]} h: {title_time(self.valid[step])}"
@@ -330,7 +348,7 @@ class WeatherMaps:
         """One map. Pressure and rain get isobars."""
         axes.set_title(self.title(name, step))
         drawn = [fill(axes, field[step], self.box, scale)]
-        if self.pressure is not None and self.channels[name].name in (PRESSURE, "total_precipitation_6hr"):
+        if self.pressure is not None and self.channels[name].name in (PRESSURE, RAIN):
             drawn.append(isobars(axes, self.pressure[step], self.box))
         return drawn
 
@@ -340,8 +358,8 @@ class WeatherMaps:
         figure, axes = panels([""] * count, self.heading + kind, columns, map_size(self.box, 8 if count == 1 else 4.8))
         for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
             own = look(channel.name, channel.units)
-            field = own.scale * self.fields[channel].std("number", ddof=1) if spread else self.mean(channel)
-            scale = colour_scale(crop(field[self.steps], self.box), Look("", colours="YlOrBr") if spread else own)
+            field = (self.spreads if spread else self.means)[channel]
+            scale = colour_scale(field[self.steps], Look("", colours="YlOrBr") if spread else own)
             for ax, step in zip(row, self.steps, strict=True):
                 filled, *_ = self.draw(ax, name, field, step, scale)
                 frame_map(ax, self.box, self.earth)
@@ -355,8 +373,8 @@ class WeatherMaps:
         figure, axes = panels([""] * len(self.channels), heading, size=map_size(self.box, 5))
         layers, drawn = [], []
         for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
-            field, own = self.mean(channel), look(channel.name, channel.units)
-            layers.append((ax, name, field, scale := colour_scale(crop(field, self.box), own)))
+            field, own = self.means[channel], look(channel.name, channel.units)
+            layers.append((ax, name, field, scale := colour_scale(field, own)))
             first = self.draw(ax, name, field, 0, scale)
             frame_map(ax, self.box, self.earth)
             figure.colorbar(first[0], label=own.units, shrink=0.9, format="{x:g}")
@@ -380,7 +398,7 @@ class WeatherMaps:
 
 
 def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
-    table, taken = read_places(path), set()
+    table, taken = read_values(path), set()
 
     def by_channel(rows: Any) -> dict[Channel, Any]:
         groups = rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
@@ -428,16 +446,15 @@ def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
         yield from meteograms(path, args.vars)
         return
     file = path / "scores.nc" if path.is_dir() else path.with_suffix(".nc") if path.name == "scores.csv" else path
-    if not file.is_file() or SUFFIXES.get(file.suffix.lower()) == "grib":
-        raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast as netCDF or CSV")
     box = parse_region(args.region) if args.region else ()
-    with xr.open_dataset(file, engine="netcdf4", decode_timedelta=True) as dataset:
-        if "rmse_by_start" in dataset:
-            yield from ScorePictures(dataset, box, args.lead_hours, args.vars)
-        elif LEAD in dataset.dims and "time" in dataset.dims:
-            yield from WeatherMaps(dataset, box, args.lead_hours, args.vars)
-        else:
-            raise UserError(f"{file} is neither evaluate.py's scores nor forecast.py's forecast")
+    if file.is_file() and file_format(file) == "hdf":
+        with xr.open_dataset(file, engine="netcdf4", decode_timedelta=False, decode_times=False) as dataset:
+            if "rmse_by_start" in dataset:
+                yield from ScorePictures(xr.decode_cf(dataset), box, args.lead_hours, args.vars)
+                return
+    if not path.exists() or not is_made(path):
+        raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast")
+    yield from WeatherMaps(Made(path), box, args.lead_hours, args.vars, args.start)
 
 
 def save(picture: Any, path: Path, suffix: str) -> None:
@@ -453,7 +470,7 @@ def save(picture: Any, path: Path, suffix: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add("paths", nargs="+", type=Path, metavar="DIR_OR_FILE", help="run folders, folders of scores or forecast files")
+    add("paths", nargs="+", type=Path, metavar="DIR_OR_FILE", help="run folders, folders of scores or forecasts")
     add("--region", nargs="+", help=f"{', '.join(REGIONS)}, or SOUTH NORTH WEST EAST (the box that was scored)")
     add(
         "--lead-hours",
@@ -464,6 +481,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add(
         "--vars", nargs="+", metavar="NAME", help="variables or channels, such as msl z500 (the headline ones and rain)"
     )
+    add("--start", metavar="TIME", help="which of a forecast's starts to draw (the first)")
     add("--format", choices=("png", "pdf"), default="png", help="of the still pictures (%(default)s)")
     add("--out", type=Path, metavar="DIR", help="for the pictures (DIR/plots, or FILE's path without its suffix)")
     args = parser.parse_args(argv)

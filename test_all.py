@@ -2000,7 +2000,7 @@ def test_pictures_of_a_run_and_a_forecast(trained):
     assert {"training.png", "forecast.png", "forecast.gif"} <= set(os.listdir("pictures"))
     with Image.open("pictures/forecast.gif") as gif:
         assert gif.n_frames == 3
-    with pytest.raises(UserError, match="neither"):
+    with pytest.raises(UserError, match="not a forecast"):
         run(plot, "files/0.nc")
 
 

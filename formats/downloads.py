@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import shutil
 import time
 import urllib.parse
@@ -21,7 +22,7 @@ from tqdm import tqdm
 
 from formats.fields import PATIENCE, Field, Unusable, attempt, http_status
 from formats.files import decoded, open_inputs, open_zarr
-from support.errors import UserError, first_line, listed, needs_extra, size_text
+from support.errors import TryLater, UserError, first_line, listed, needs_extra, size_text
 from support.files import atomic, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
@@ -78,6 +79,10 @@ class NotPublished(UserError):
     """A run is not on the server, or only some of it is."""
 
 
+class NotYet(NotPublished, TryLater):
+    """The same, of a run that may still come."""
+
+
 def is_message(contents: bytes) -> bool:
     """Whether some bytes are one whole message of GRIB 2."""
     return contents[:4] + contents[-4:] == b"GRIB7777" and int.from_bytes(contents[8:16]) == len(contents)
@@ -100,6 +105,8 @@ class OpenData:
             self.requests[tuple(own)].append(name)
         try:
             self.client = Client((mirror or "ecmwf").rstrip("/"), maximum_retries=1)  # `attempt` tries again
+        except OSError as error:  # Azure's is asked for a token
+            raise TryLater(f"cannot reach {mirror} ({first_line(error)}); try later, or another --mirror") from error
         except ValueError:
             raise UserError(f"--mirror {mirror} is not ecmwf, aws, azure, google or a URL") from None
         send = self.client.session.request
@@ -132,7 +139,7 @@ class OpenData:
 
     def missing(self, when: int) -> NotPublished:
         names = [name for names in self.requests.values() for name in names]
-        return NotPublished(
+        return (NotYet if abs(time.time() / 3600 - when) < 2 * FRESH else NotPublished)(
             f"{self.client.url} lacks the run of {dates(when)} UTC, or some of its {listed(names, 12)}: it is not yet "
             "published, or no longer kept. Give another --start; for older runs, try --mirror aws"
         )
@@ -194,13 +201,24 @@ class OpenData:
                     return when
                 for levels, names in self.requests.items():
                     self.locate(when, levels, names)
-                raise UserError(
+                raise TryLater(
                     f"the latest run at {self.client.url} is {now - when:.0f} hours old, and over {FRESH} is stale; "
                     f"try later or another --mirror or, to use it all the same, give --start {dates(when)}"
                 )
-        raise UserError(
+        raise TryLater(
             f"{self.client.url} has no complete run in the last {2 * FRESH} hours; try --mirror aws, or give --start"
         )
+
+    def newest(self, is_done: Callable[[int], bool]) -> int | None:
+        """The latest fresh run that is done with, or whose file and index the server has. Nothing is fetched."""
+        now = time.time() / 3600
+        for when in range(int(now) // STEP * STEP, math.ceil(now - FRESH) - 1, -STEP):
+            with suppress(NotPublished):
+                (url,) = self.client._get_urls(dict(date=dates(when).item(), step=0, type="fc")).urls
+                for file in () if is_done(when) else (url, url.removesuffix("grib2") + "index"):
+                    self.ask(when, lambda: self.client.session.head(file).raise_for_status())  # noqa: B023
+                return when
+        return None
 
     def period(self, period: Period) -> list[Path]:
         """The files of all the runs in a period that the server has."""

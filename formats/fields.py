@@ -7,17 +7,19 @@ that cannot be used becomes an `Unusable`, which stops a command only if it was 
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from support.errors import UserError, first_line, listed
+from formats.timing import Timing, not_an_analysis, timing, whole_hours
+from support.errors import TryLater, UserError, first_line, listed
 from support.grids import Grid
-from support.periods import STEP, hours
+from support.periods import STEP
 from support.variables import GRAVITY, VARIABLES, Channel, is_accumulated, is_named
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
@@ -28,19 +30,20 @@ AXES = {  # the names that they go by, where CF attributes do not tell
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon"),
 }
-MEMBERS = "number", "member", "realization"
-STEPS = "step", "prediction_timedelta", "forecast_period", "lead_time"
+GRID_AXES = "latitude", "longitude"
+ORIGIN = "model", "checkpoint", "trained_on", "source", "synthetic", "attribution"
 ALIASES = {  # other centres' names, and CF's for the same thing in other units
     "z": "gh hgt zg h geopotential_height", "t": "air ta", "q": "shum hus qv", "r": "rhum hur", "u": "uwnd ua",
-    "v": "vwnd va", "w": "omega wap", "msl": "slp psl prmsl air_pressure_at_sea_level", "t2m": "2t var_2t tas",
-    "u10": "10u var_10u u10m uas", "v10": "10v var_10v v10m vas", "tp": "total_precipitation",
+    "v": "vwnd va", "w": "omega wap", "msl": "slp psl prmsl air_pressure_at_sea_level", "t2m": "2t t2 var_2t tas",
+    "u10": "10u var_10u u10m uas", "v10": "10v var_10v v10m vas", "tp": "total_precipitation tp06 tp6h apcp",
     "geopotential_at_surface": "orography orog surface_altitude phis", "lsm": "land_area_fraction",
 }  # fmt: skip
 ALIAS_OF = {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
 AT_HEIGHT = {("temperature", 2.0): "t2m", ("u_component_of_wind", 10.0): "u10", ("v_component_of_wind", 10.0): "v10"}
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
 UNSTATED_UNITS = dict.fromkeys(["gh", "hgt", "zg", "geopotential_height", "orog", "orography"], "m")
-UNSTATED_UNITS |= {"relative_humidity": "1"}  # WeatherBench 2's. Other variables with no units have ERA5's
+UNSTATED_UNITS |= {"relative_humidity": "1", "apcp": "mm"}  # WeatherBench 2's, NCEP's. The others have ERA5's
+UNSAID, SINCE_START = -1, math.inf  # the hours of a total that does not say them, and of a running one
 # For each SI unit: other units, as `conversion` spells them, and the scale and shift from them.
 UNITS: dict[str, dict[str, tuple[float, float]]] = {
     "m2 s-2": {"m2s-2 m2/s2 jkg-1 j/kg": (1, 0), "m gpm": (GRAVITY, 0), "dam gpdm gpdam": (10 * GRAVITY, 0)},
@@ -62,12 +65,14 @@ SPELLINGS = {
 }  # fmt: skip
 
 
+@cache
 def conversion(units: str, to: str) -> tuple[float, float] | None:
-    """The scale and shift from some units to SI's, if they measure the same thing."""
-    units = units.lower()
+    """The scale and shift from some units to SI's, or to the same ones spelt otherwise, if there are any."""
+    own, other = units.lower(), to.lower()
     for pattern, short in SPELLINGS.items():
-        units = re.sub(pattern, short, units)
-    return next((factors for spellings, factors in UNITS[to].items() if units in spellings.split()), None)
+        own, other = re.sub(pattern, short, own), re.sub(pattern, short, other)
+    kinds = UNITS.get(to, {}) | {other: (1, 0)}
+    return next((factors for spellings, factors in kinds.items() if own in spellings.split()), None)
 
 
 def http_status(error: BaseException | None) -> int:
@@ -92,7 +97,7 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
             if isinstance(error, FileNotFoundError | ValueError) or http_status(error) in (401, 403):
                 raise UserError(f"cannot read {source} ({cause}); check the address, or use another copy") from error
             if (pause := next(pauses, None)) is None:
-                raise UserError(f"cannot read {source} ({cause}); the same command continues from here") from error
+                raise TryLater(f"cannot read {source} ({cause}); the same command continues from here") from error
             tqdm.write(f"download failed ({cause}); trying again in {pause} s")
             time.sleep(pause)
 
@@ -113,19 +118,31 @@ class Field:
     encoding: dict[str, Any]
     units: str  # as the file has them
     close: Callable[[], None]  # frees the open file's caches; reading opens it again
+    timing: Timing | None = None  # a forecast's. Its `runs` are what can be read
+    origin: tuple[tuple[str, str], ...] = ()  # those of its file's attributes that say who made it
+    to: str = ""  # the units to give a variable that is in no table, if not its own
 
     @property
     def hourly(self) -> bool:
-        return self.summed == 1
+        return self.summed == 1 and not self.timing
+
+    def runs(self, start: int, member: str) -> Iterator["Field"]:
+        """What a forecast has of one run, along its valid times: like an analysis."""
+        when = self.timing
+        assert when
+        own = (when.starts == start) & (when.members == member)
+        times = np.broadcast_to(when.times, np.broadcast_shapes(when.times.shape, own.shape))
+        for index in map(tuple, np.argwhere(own.any(-1))):
+            array = self.array.isel({f"axis {i}": place for i, place in enumerate(index)})
+            yield replace(self, array=array, times=np.where(own[index], times[index], -1))
 
     def channels(self) -> list[Channel]:
-        units = VARIABLES[self.name].units if self.name in VARIABLES else self.units
+        units = VARIABLES[self.name].units if self.name in VARIABLES else self.to or self.units
         return [Channel(self.name, level, units) for level in self.levels]
 
     def to_si(self) -> tuple[float, float]:
-        if self.name not in VARIABLES or not self.units:
-            return 1, 0
-        if factors := conversion(self.units, to := VARIABLES[self.name].units):
+        to = VARIABLES[self.name].units if self.name in VARIABLES else self.to
+        if factors := conversion(self.units, to) if to and self.units else (1, 0):
             return factors
         raise UserError(
             f"{self.source}: {self.name} is in {self.units!r}, not a kind of {to}; check its units attribute"
@@ -137,7 +154,8 @@ class Field:
         values = attempt(self.source, part.compute).set_dims(tuple(AXES)).values
         (low, high), (scale, shift) = valid_range(self.array.attrs, self.encoding), self.to_si()
         if not low <= values.min() <= values.max() <= high:
-            values = np.where((low <= values) & (values <= high), values, np.nan)
+            blown = np.isinf(values) if self.timing else False  # that is no gap in a forecast
+            values = np.where((low <= values) & (values <= high) | blown, values, np.nan)
         return (values if (scale, shift) == (1, 0) else values * scale + shift).astype(np.float32, copy=False)
 
 
@@ -178,12 +196,17 @@ def axis_kind(name: Any, coord: xr.Variable) -> str | None:
     return next((axis for axis, names in AXES.items() if name in names), None)
 
 
-def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field | Unusable]:
-    """Bring a dataset's gridded variables to WeatherBench's names, SI units and the store's order."""
+def canonical(
+    dataset: xr.Dataset, source: str, close: Callable[[], None] = lambda: None, forecast: bool = False
+) -> list[Field | Unusable]:
+    """Bring an analysis's or a forecast's gridded variables to WeatherBench's names, SI and the store's order."""
+    when = timing(dataset, source) if forecast else None
     small = {name: x for name, x in dataset.variables.items() if name in dataset.coords or x.ndim < 2}
     kinds = {name: axis_kind(name, small[name]) for name in sorted(small, key=lambda name: name not in dataset.coords)}
     coords = {axis: small[name] for name, axis in reversed(kinds.items()) if axis in ("time", "latitude", "longitude")}
     coords |= {"time": dataset["valid_time"].variable} if "valid_time" in dataset.variables else {}
+    if when:
+        coords.pop("time", None)
     if "latitude" not in coords or "longitude" not in coords:
         raise UserError(f"{source} has no latitude and longitude, so it is not gridded weather data")
     keys = [
@@ -192,14 +215,17 @@ def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lamb
         if {*coords["latitude"].dims, *coords["longitude"].dims} <= {*x.dims}
     ]
     keys = [key for key in keys if dataset[key].dtype.kind in "fiu"]
-    if why := not_an_analysis(dataset):
+    if not when and (why := not_an_analysis(dataset)):
         return [Unusable(source, str(key), identify(str(key), dataset[key].attrs, True), why) for key in keys]
     if any(coord.ndim > 1 for coord in coords.values()) or coords["latitude"].dims == coords["longitude"].dims:
         raise UserError(f"{source} is not on a regular latitude-longitude grid with one time axis; regrid it to one")
     if not keys:
         raise UserError(f"{source} has no variable on its latitude-longitude grid")
     axis_of = {coord.dims[0]: axis for axis, coord in coords.items() if coord.ndim}
-    grid, order = global_grid(coords["latitude"].values, coords["longitude"].values, source)
+    runs = when.dims if when else ()
+    axis_of |= {dim: "time" if dim == runs[-1] else f"axis {i}" for i, dim in enumerate(runs)}
+    grid, order = ordered_grid(coords["latitude"].values, coords["longitude"].values, source, forecast)
+    named_levels = levels_in_names(dataset, keys) if when and "level" not in kinds.values() else {}
     times = whole_hours(coords["time"], source) if "time" in coords else None
     expver = dataset["expver"] if "expver" in dataset.variables else xr.DataArray(1)
     era5t = np.char.lstrip(expver.values.astype(str), "0").astype("U1") == "5"
@@ -208,24 +234,33 @@ def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lamb
     found: list[Field | Unusable] = []
     for key in keys:
         array, attrs = dataset[key].variable.to_base_variable(), dataset[key].attrs
-        timeless = times is None or not set(coords["time"].dims) <= set(array.dims)
+        array = array.isel({dim: 0 for dim in array.dims if when and dim == "time" and array.sizes[dim] == 1})
+        timeless = (
+            not {*runs} <= {*array.dims} if when else times is None or not {*coords["time"].dims} <= {*array.dims}
+        )
         vertical = {  # its own vertical coordinates: an axis, or one that is a single value
             kind: small[name]
             for name, kind in kinds.items()
             if kind in ("level", "height", "model level") and set(small[name].dims) <= set(array.dims)
         }
+        short, level = named_levels.get(key, (str(key), None))
+        vertical |= {"level": xr.Variable((), level)} if level else {}
         axis = vertical["level"].dims if "level" in vertical else ()
         on_levels = bool(axis) or ("level" in vertical and not timeless)
         height = vertical["height"].values.item() if "height" in vertical and vertical["height"].size == 1 else 0
-        name = identify(str(key), attrs, on_levels, height)
+        name = identify(short, attrs, on_levels, height)
         if name == "total_precipitation_6hr" != key and name in dataset:
             continue  # the 6-hour totals are there already
         kind = VARIABLES[name].kind if name in VARIABLES else "static" if name in OTHER_STATICS else None
         on_levels = bool(axis) or (on_levels and kind in ("upper", None))
         array.dims = tuple("level" if dim in axis else axis_of.get(dim, dim) for dim in array.dims)
         array = array.isel(order | {d: 0 for d, n in array.sizes.items() if n == 1 and d not in (*AXES, versions)})
-        summed = summed_hours(dataset, str(key), name, coords.get("time"))
-        if why := unusable(array, kind, on_levels, vertical, versions, summed):
+        summed = summed_hours(dataset, str(key), name, coords.get("time"), UNSAID if when else 1)
+        own_axes = versions, *axis_of.values()
+        why = unusable(array, kind, on_levels, vertical, own_axes, 0 if when else summed)
+        if when and (timeless or kind == "static"):
+            why = "does not have the forecast's axes"
+        if why:
             found.append(Unusable(source, str(key), name, why))
             continue
         for version in range(expver.size) if versions in array.dims else [None]:
@@ -238,24 +273,28 @@ def canonical(dataset: xr.Dataset, source: str, close: Callable[[], None] = lamb
                 grid=grid,
                 levels=pressures(vertical["level"], source) if on_levels else [None],
                 times=None if timeless or kind == "static" else times,
-                preliminary=np.resize(preliminary, 1 if times is None else len(times)),
+                preliminary=np.resize(preliminary, array.sizes.get("time", 1)),
                 summed=summed,
                 encoding=dataset[key].encoding,
-                units=str(attrs.get("units", "")).strip() or UNSTATED_UNITS.get(str(key).lower(), ""),
+                units=str(attrs.get("units", "")).strip() or UNSTATED_UNITS.get(short.lower(), ""),
                 close=close,
+                timing=when,
+                origin=tuple((name, str(dataset.attrs[name])) for name in ORIGIN if name in dataset.attrs),
             )
             found.append(field)
     return found
 
 
-def not_an_analysis(dataset: xr.Dataset) -> str | None:
-    for name in {*dataset.dims, *dataset.coords}:
-        names = {str(name).lower(), dataset[name].attrs.get("standard_name")}
-        if names & set(MEMBERS) and dataset[name].size > 1:
-            return "holds several ensemble members; keep one, or use the reanalysis"
-        if names & set(STEPS) and dataset[name].values.astype(float).any():
-            return "holds forecast steps; use analyses"
-    return None
+def levels_in_names(dataset: xr.Dataset, keys: Sequence[Any]) -> dict[Any, tuple[str, float]]:
+    """The variable and the level of such as z500 and t_850. u10 is no level, nor is ERA5's u100, the wind at 100 m."""
+    found: dict[Any, tuple[str, float]] = {}
+    for key in keys:
+        match = re.fullmatch(r"(\D+?)_?(\d{2,4})(hpa)?", key.lower())
+        in_metres = re.search(r"\d ?m(et(re|er)s?)?\b", str(dataset[key].attrs.get("long_name")))
+        if match and not in_metres and identify(key, {}, False) == key:
+            name = identify(match[1], {}, True)
+            found |= {key: (match[1], float(match[2]))} if name in VARIABLES and VARIABLES[name].kind == "upper" else {}
+    return {} if found.keys() <= {"u100", "v100"} else found
 
 
 def unusable(
@@ -263,7 +302,7 @@ def unusable(
     kind: str | None,
     on_levels: bool,
     vertical: dict[str, xr.Variable],
-    versions: Any,
+    own_axes: Sequence[Any],
     summed: float,
 ) -> str | None:
     """Why a variable cannot be a channel, if it cannot."""
@@ -272,7 +311,7 @@ def unusable(
         return "holds means or extremes over time, which are not snapshots; download hourly or 6-hourly values"
     if "model level" in vertical and (vertical["model level"].ndim or kind in ("upper", None)):
         return "is on model, hybrid or sigma levels, not pressure levels; download it on those, or use cdo ml2pl"
-    if other := set(array.dims) - {*AXES, versions}:
+    if other := set(array.dims) - {*AXES, *own_axes}:
         return f"has an unknown axis, {other.pop()}; select one value of it"
     if kind and (kind == "upper") != on_levels:
         return "has levels" if on_levels else "has no pressure level; add a level coordinate"
@@ -281,17 +320,17 @@ def unusable(
     return None
 
 
-def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | None) -> float:
-    """The hours that each value is a total over; 0 for a snapshot. A total that does not say is ERA5's: hourly."""
+def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | None, usual: float) -> float:
+    """The hours that each value is a total over; 0 for a snapshot, and `usual` for a total that does not say."""
     attrs = dataset[key].attrs
-    if "summed_hours" in attrs or key.lower().endswith("_6hr"):
+    if "summed_hours" in attrs or re.search(r"(_6hr|^tp06|^tp6h)$", key.lower()):
         return attrs.get("summed_hours", STEP)
     marked = attrs.get("GRIB_stepType") == "accum" or re.search(r"time: *sum", attrs.get("cell_methods", ""))
     if marked and time is not None and (bounds := time.attrs.get("bounds")) in dataset.variables:
         lengths = np.unique(np.diff(dataset[bounds].values) / np.timedelta64(1, "h"))
         ends_then = np.array_equal(dataset[bounds].values[..., 1], time.values)
-        return lengths.item() if len(lengths) == 1 and ends_then else -1
-    return int(bool(marked) or is_accumulated(name, str(attrs.get("units"))))
+        return lengths.item() if len(lengths) == 1 and ends_then else UNSAID
+    return usual if marked or is_accumulated(name, str(attrs.get("units"))) else 0
 
 
 def identify(key: str, attrs: dict[Any, Any], on_levels: bool, height: float = 0.0) -> str:
@@ -333,21 +372,13 @@ def usable(found: Sequence[Field | Unusable], asked: Sequence[str] | None) -> li
     return fields
 
 
-def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, dict[Any, Any]]:
-    """The canonical grid, and the indices that bring a file's axes to it. Refuses anything but the globe."""
-    lat, lon = (np.atleast_1d(axis).astype(float) for axis in (lat, lon))
-    rows = np.unique(lat.astype(np.float32), return_index=True)[1]
-    lat, east = lat[rows], (lon + 1e-3) % 360 - 1e-3
-    columns = np.argsort(east, kind="stable")
-    columns = columns[np.diff(east[columns], prepend=-1) > 1e-3]  # 360 repeats 0
-    even = max(0.0, round(east[columns[0]], 4)) + np.arange(len(columns)) * 360 / len(columns)
-    spacing = np.diff(lat) if len(lat) > 1 else np.zeros(1)
-    reach = 1.01 * spacing.max()
-    if len(columns) < 2 or np.abs(east[columns] - even).max() > 1e-2 or lat[0] > reach - 90 or lat[-1] < 90 - reach:
-        extent = f"latitude {lat[0]:g} to {lat[-1]:g}, longitude {np.min(lon):g} to {np.max(lon):g}"
-        raise UserError(f"{source} is a regional crop ({extent}), or unevenly spaced; the model needs the whole globe")
-    if spacing.max() > 1.1 * spacing.min() or np.abs(lat).max() > 90.001:
-        raise UserError(f"{source} has latitudes that are neither evenly spaced nor Gaussian, from -90 to 90")
+def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) -> tuple[Grid, dict[Any, Any]]:
+    """The canonical grid, and the indices that bring a file's axes to it. An analysis must cover the globe."""
+    grid, rows, columns = Grid.of(lat, lon, source)
+    south, north, west, east = grid.bounds()
+    if not forecast and (east - west < 360 or 90 - min(-south, north) > 1.01 * grid.spacing[0]):
+        extent = f"latitude {south:g} to {north:g}, longitude {west:g} to {east:g}"
+        raise UserError(f"{source} is a regional crop ({extent}); the model needs the whole globe")
 
     def indexer(index: np.ndarray) -> Any:  # a slice reads much faster than a list
         ordered = np.arange(len(index))
@@ -355,17 +386,7 @@ def global_grid(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple[Grid, di
             return slice(len(index) - 1, None, -1)
         return slice(len(index)) if (index == ordered).all() else index
 
-    own = lon[columns] % 360
-    lon = np.where(np.abs(own - even) < 1e-4, own, even)  # to the last bit, so that xarray aligns a forecast with them
-    return Grid(lat + 0.0, lon), {"latitude": indexer(rows), "longitude": indexer(columns)}
-
-
-def whole_hours(coord: xr.Variable, source: str) -> np.ndarray:
-    times = coord.values
-    if times.dtype.kind != "M" or np.isnat(times).any():
-        raise UserError(f"{source} has times that are not dates of the standard calendar; check their units attribute")
-    minutes = (np.atleast_1d(times) + np.timedelta64(30, "s")).astype("datetime64[m]")
-    return np.where(minutes.astype(np.int64) % 60 == 0, hours(minutes), -1)
+    return replace(grid, cut=grid.cut and forecast), {"latitude": indexer(rows), "longitude": indexer(columns)}
 
 
 def pressures(levels: xr.Variable, source: str) -> list[float | None]:

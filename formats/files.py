@@ -1,10 +1,16 @@
-"""Finding and opening users' files: netCDF, GRIB, Zarr, and zips of them."""
+"""Finding and opening users' files: netCDF, GRIB and Zarr, plain, compressed or in an archive."""
 
+import bz2
+import gzip
+import lzma
 import re
+import shutil
+import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +24,34 @@ from support.errors import UserError, needs_extra
 from support.files import watch
 
 MAGIC = dict(classic=rb"CDF[\x01\x02\x05]", hdf=rb"\x89HDF", zip=rb"PK\x03", grib=rb"[\x01\r\n -~]*GRIB...[\x01\x02]")
-SUFFIXES = r"(?i)\.(nc\d?|netcdf|cdf|gri?b\d?|zip)$"
+MAGIC |= dict(tar=rb".{257}ustar", gz=rb"\x1f\x8b", bz2=rb"BZh\d", xz=rb"\xfd7zXZ")
+UNPACK: dict[str | None, Any] = dict(gz=gzip.open, bz2=bz2.open, xz=lzma.open)
+SUFFIXES = r"(?i)\.(nc\d?|netcdf|cdf|gri?b\d?|zip)(\.(gz|bz2|xz|zst|z|lz4|7z))?$"
 
 
 def is_zarr(path: Path) -> bool:
     return any((path / name).exists() for name in (".zgroup", ".zmetadata", "zarr.json"))
 
 
-def file_format(path: Path) -> str | None:
+def file_format(path: Path, opener: Any = open) -> str | None:
     """By its first bytes, whatever its name. GRIB may follow a WMO bulletin's header."""
-    with path.open("rb") as file:
-        head = file.read(256)
+    with opener(path, "rb") as file:
+        head = file.read(512)
     return next((name for name, magic in MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
+
+
+def is_weather(path: Path) -> bool:
+    """By its name, so that a damaged one is not passed over, or else by its contents."""
+    if re.search(SUFFIXES, path.name):
+        return True
+    with suppress(OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, tarfile.TarError):
+        kind = file_format(path, UNPACK.get(file_format(path), open)) if path.is_file() else None
+        if kind not in ("zip", "tar"):
+            return bool(kind)
+        with zipfile.ZipFile(path) if kind == "zip" else tarfile.open(path) as archive:
+            names = archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive.getnames()
+        return any(re.search(SUFFIXES, name) for name in names)
+    return False
 
 
 def weather_files(path: Path) -> Iterator[Path]:
@@ -38,13 +60,8 @@ def weather_files(path: Path) -> Iterator[Path]:
         yield path
         return
     for child in sorted(child for child in path.iterdir() if not child.name.startswith(".")):
-        if child.is_dir() or re.search(SUFFIXES, child.name):  # if such a file is damaged, that must be said
+        if child.is_dir() or is_weather(child):
             yield from weather_files(child)
-        elif child.is_file() and file_format(child) == "zip":
-            if zipfile.is_zipfile(child) and any(re.search(SUFFIXES, x) for x in zipfile.ZipFile(child).namelist()):
-                yield child
-        elif child.is_file() and file_format(child):
-            yield child
 
 
 def open_zarr(location: str) -> xr.Dataset:
@@ -62,31 +79,45 @@ def open_zarr(location: str) -> xr.Dataset:
     return xr.open_dataset(location, engine="zarr", chunks=None, cache=False, decode_cf=False, **options)
 
 
-def decoded(raw: xr.Dataset, source: str, close: Callable[[], None] = lambda: None) -> list[Field | Unusable]:
+def decoded(
+    raw: xr.Dataset, source: str, close: Callable[[], None] = lambda: None, forecast: bool = False
+) -> list[Field | Unusable]:
     if any(re.match(r"(month|year)s? since", str(x.attrs.get("units"))) for x in raw.variables.values()):
         raise UserError(f"{source} counts time in months or years, so it holds means; use hourly or 6-hourly values")
-    return canonical(xr.decode_cf(raw, decode_timedelta=False), source, close)
+    return canonical(xr.decode_cf(raw, decode_timedelta=False), source, close, forecast)
 
 
-def open_file(path: Path, source: str, scratch: Path) -> list[Field | Unusable]:
+def open_file(
+    path: Path, source: str, scratch: Path, forecast: bool = False, hold: bool = False
+) -> list[Field | Unusable]:
+    """With `hold`, a netCDF file stays open, so it can be read even after it is replaced."""
     if is_zarr(path):
-        return decoded(open_zarr(str(path)), source)
+        return decoded(open_zarr(str(path)), source, forecast=forecast)
     if not path.stat().st_size:
         raise UserError(f"{source} is empty; download it again")
     kind = file_format(path)
-    if kind == "zip":  # the CDS sends several netCDF files as a zip, under any name
-        folder = Path(tempfile.mkdtemp(dir=scratch))
-        with zipfile.ZipFile(path) as archive:
-            archive.extractall(folder)
+    if kind in UNPACK:
+        with UNPACK[kind](path) as packed, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as plain:
+            shutil.copyfileobj(packed, plain)
+        return open_file(Path(plain.name), source, scratch, forecast)
+    if kind in ("zip", "tar"):  # the CDS sends several netCDF files as a zip, under any name
+        safely: dict[str, Any] = dict(filter="data") if kind == "tar" else {}
+        shutil.unpack_archive(path, folder := Path(tempfile.mkdtemp(dir=scratch)), kind, **safely)
         if not (members := list(weather_files(folder))):
-            raise UserError(f"{source} is a zip with no weather file in it")
-        return [field for member in members for field in open_file(member, f"{source} ({member.name})", scratch)]
+            raise UserError(f"{source} is a {kind} with no weather file in it")
+        return [field for x in members for field in open_file(x, f"{source} ({x.name})", scratch, forecast)]
     if kind == "grib":
-        return open_grib(path, source)
+        return open_grib(path, source, forecast)
     if kind == "classic":
         check_whole(path, source)
-    with open_netcdf(path) as file:
-        return decoded(xr.open_dataset(file, cache=False, decode_cf=False), source, file.close)
+    file = open_netcdf(path)
+    with nullcontext() if hold else file:
+        return decoded(
+            xr.open_dataset(file, cache=False, decode_cf=False),
+            source,
+            (lambda: None) if hold else file.close,
+            forecast,
+        )
 
 
 def open_netcdf(path: Path) -> xr.backends.NetCDF4DataStore:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from formats.fields import Field, answers_to, canonical, check_values, usable
 from support.errors import UserError, listed
-from support.grids import Grid
+from support.grids import Grid, regridder
 from support.periods import STEP, Period, dates, list_times, spread
 from support.variables import OTTER_LEVELS, VARIABLES, Channel, otter_channels
 
@@ -24,39 +24,18 @@ def holes_by_channel(channels: Sequence[Channel], holes: np.ndarray | None) -> H
     return {} if holes is None else {c: pattern for c, pattern in zip(channels, holes, strict=True) if pattern.any()}
 
 
-def regridder(source: Grid, target: Grid) -> Callable[[np.ndarray], np.ndarray]:
-    """Conservative regridding: a new cell is the mean of the old ones, weighted by the area that they share."""
-    if source.matches(target):
-        return lambda values: values
-
-    def shared(old: np.ndarray, new: np.ndarray) -> np.ndarray:  # from the cells' edges
-        return (np.minimum(new[1:, None], old[1:]) - np.maximum(new[:-1, None], old[:-1])).clip(0)
-
-    old, new = (g.lon[0] + (np.arange(len(g.lon) + 1) - 0.5) * 360 / len(g.lon) for g in (source, target))
-    overlaps = shared(source.edges(), target.edges()), np.sum([shared(old + lap, new) for lap in (-360, 0, 360)], 0)
-    rows, columns = (overlap / overlap.sum(1, keepdims=True) for overlap in overlaps)
-
-    def regrid(values: np.ndarray) -> np.ndarray:
-        if not (holes := np.isnan(values)).any():
-            return (rows @ values @ columns.T).astype(np.float32)
-        share = rows @ ~holes @ columns.T  # a cell that is mostly holes is one
-        return (rows @ np.nan_to_num(values) @ columns.T / np.where(share > 0.499, share, np.nan)).astype(np.float32)
-
-    return regrid
-
-
 def disagree(a: np.ndarray, b: np.ndarray, packing: float) -> bool:
     """Whether two copies of a map differ by more than a file's `packing` step and the archive's 16 bits."""
     low, high = np.nanmin(a), np.nanmax(a)
     return bool(np.nanmax(np.abs(a - b)) > packing + (high - low) / 2**14 + 1e-6 * max(-low, high))
 
 
-def is_running_total(hours: np.ndarray) -> bool:
-    """Whether (hour, latitude, longitude) totals each include those before. Six hours add a quarter to even a day's."""
-    size = np.abs(hours)
-    growth = np.diff(size, axis=0)
-    grows = ((growth > 0).sum((1, 2)) > 4 * (growth < 0).sum((1, 2))).all()
-    return bool(grows and size[-1].mean() > 1.15 * size[0].mean())
+def is_running_total(totals: np.ndarray, growth: float) -> bool:
+    """Whether (time, latitude, longitude) totals each include those before: they hardly fall, and grow by a factor."""
+    size = np.abs(totals, dtype=float)
+    change, sums = np.diff(size, axis=0), np.nansum(size, (1, 2))
+    rises, falls = (np.nansum(x.clip(0), (1, 2)) for x in (change, -change))
+    return bool((falls <= np.maximum(rises / 4, sums[:-1] / 100)).all() and sums.max() > growth * sums[0])
 
 
 def check_orientation(before: np.ndarray, frame: np.ndarray, channels: Sequence[Channel], time: int) -> None:
@@ -85,14 +64,14 @@ class Reader:
         for field in fields:
             if uses := {level: column[c] for level, c in enumerate(field.channels()) if c in column}:
                 self.uses[field] = uses
-        first = next(iter(self.uses))
-        self.grid = next((field.grid for field in self.uses if field.grid.matches(grid)), grid) if grid else first.grid
+        target = grid or next(iter(self.uses)).grid
+        self.grid = next((field.grid for field in self.uses if field.grid.matches(target)), target)
         for field in self.uses:
             field.to_si()
-            if grid and np.less(field.grid.shape, grid.shape).any():
+            if grid and not field.timing and np.less(field.grid.shape, grid.shape).any():
                 raise UserError(f"{field.source} is on {field.grid}, coarser than {grid}; use finer files")
-            if not grid and not field.grid.matches(first.grid):
-                grids = " and ".join(f"{f.source} is on {f.grid.describe()}" for f in (first, field))
+            if not grid and not field.grid.matches(target):
+                grids = " and ".join(f"{f.source} is on {f.grid.describe()}" for f in (next(iter(self.uses)), field))
                 raise UserError(f"the files are on different grids: {grids}; give --grid to bring them to one")
         self.packing = np.zeros(len(channels))  # twice the coarsest int16 step that any file has for a channel
         for field, uses in self.uses.items():
@@ -102,6 +81,7 @@ class Reader:
             (f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None
         ]
         self.spans = np.array(spans).reshape(-1, 2)
+        self.totals = {c for f, uses in self.uses.items() if f.summed and not f.timing for c in uses.values()}
         self.remote = any("://" in field.source for field in self.uses)
         self.kept: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}  # a block that was read ahead of its turn
 
@@ -113,7 +93,8 @@ class Reader:
         for i in range(0, len(steps), size):
             part = steps[i : i + size]
             values = field.read(part, levels)
-            check_values(values, [self.channels[c] for c in columns], field.source)
+            if not field.timing:  # a forecast may blow up
+                check_values(values, [self.channels[c] for c in columns], field.source)
             for (t, level), finite in np.ndenumerate(np.isfinite(values).all((2, 3))):
                 channel = self.channels[columns[level]]
                 if finite or (channel in self.holes and np.isfinite(values[t, level]).any()):
@@ -196,14 +177,20 @@ class Reader:
                 found[row[when], column] = True
             elif when in row and all(part in single_hours for part in parts):
                 totals = np.stack([single_hours[part] for part in parts])
-                if is_running_total(totals[::-1]):
+                if is_running_total(totals[::-1], 1.15):  # six hours add a quarter to even a day's
                     raise UserError(
                         f"{self.channels[column]} grows everywhere in each hour up to {dates(when)}, so it is a "
                         "running total; difference it into hourly totals, or leave it out with --vars"
                     )
                 frames[row[when], column] = totals.sum(0)
                 found[row[when], column] = True
+        for column in self.totals:  # six hours with no rain anywhere on Earth are an archive's stand-in for a gap
+            found[:, column] &= frames[:, column].any((1, 2))
         return frames, found
+
+    def lack(self, channels: Sequence[Channel]) -> str:
+        """Why maps of these channels are not found."""
+        return "NaN or only zeros" if any(self.channels.index(c) in self.totals for c in channels) else "NaN"
 
     def settle_holes(self, times: np.ndarray, asked: bool) -> "Reader":
         """A reader for the channels with NaN in all of a first block, and in frames from all over the period.
@@ -225,7 +212,9 @@ class Reader:
             if patterns and all(np.array_equal(pattern, patterns[0]) for pattern in patterns):
                 return Reader(list(self.uses), self.channels, self.grid, dict(zip(holed, patterns[0], strict=True)))
         why = "it has NaN everywhere, or in changing places" if asked else "it has NaN; --vars can ask for it"
-        leave_out(holed, asked, why)
+        dry = [channel for channel in holed if self.channels.index(channel) in self.totals]
+        leave_out(dry, asked, "it is zero everywhere, or has NaN")
+        leave_out([channel for channel in holed if channel not in dry], asked, why)
         if len(holed) == len(self.channels):
             raise UserError("every variable has NaN in every frame; ask for those to keep with --vars")
         return Reader(list(self.uses), [c for c in self.channels if c not in holed], self.grid) if holed else self
@@ -327,7 +316,7 @@ def common_times(reader: Reader, period: Period | None) -> np.ndarray:
 
 def whole_frames(
     blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
-    channels: Sequence[Channel],
+    reader: Reader,
     total: int,
     last: tuple[int, np.ndarray] | None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -336,12 +325,12 @@ def whole_frames(
         for times, frames, found in blocks:
             bar.update(len(times))
             if not (whole := found.all(1)).all():
-                culprits = [channel for channel, seen in zip(channels, found.T, strict=True) if not seen.all()]
-                bar.write(f"left out, for NaN in {listed(culprits)}: {list_times(times[~whole])}")
+                culprits = [channel for channel, seen in zip(reader.channels, found.T, strict=True) if not seen.all()]
+                bar.write(f"left out, for {reader.lack(culprits)} in {listed(culprits)}: {list_times(times[~whole])}")
                 times, frames = times[whole], frames[whole]
             for time, frame in zip(times, frames, strict=True):
                 if last and time == last[0] + STEP:
-                    check_orientation(last[1], frame, channels, time)
+                    check_orientation(last[1], frame, reader.channels, time)
                 last = time, frame
             yield times, frames
 

@@ -1,8 +1,9 @@
 """GRIB files, in and out.
 
-To read one, a single pass sorts the messages into variables, and cfgrib opens each of those as a dataset.
+To read one, a single pass sorts the messages into variables, each of which becomes a dataset of lazy maps.
 """
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +11,18 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.core import indexing
 
-from formats.fields import Field, Unusable, canonical, identify
+from formats.fields import ORIGIN, SINCE_START, UNSAID, Field, Unusable, canonical, identify
+from formats.timing import FORECAST
 from support.errors import needs_extra
 from support.files import watch
-from support.periods import STEP
-from support.variables import Channel
+from support.grids import Grid
+from support.periods import STEP, dates, hours
+from support.variables import RAIN, VARIABLES, Channel
 
-SURFACES = "isobaricInhPa", "isobaricInPa", "surface", "meanSea", "heightAboveGround"
+SURFACES = dict(isobaricInhPa=dict(units="hPa"), isobaricInPa=dict(units="Pa"), surface={}, meanSea={})
+SURFACES["heightAboveGround"] = dict(standard_name="height")
 PARAMETERS = {  # WMO's discipline, category and number; the type of surface, and its height
     "geopotential": (0, 3, 4, 100, None), "specific_humidity": (0, 1, 0, 100, None),
     "temperature": (0, 0, 0, 100, None), "u_component_of_wind": (0, 2, 2, 100, None),
@@ -30,16 +35,30 @@ PARAMETERS = {  # WMO's discipline, category and number; the type of surface, an
 OURS = {"centre": 65535, "subCentre": 0, "generatingProcessIdentifier": 79, "backgroundProcess": 84}  # "missing"
 MOST_MEMBERS = 255  # their count is one byte
 MISSING = 9e30
+LOCAL = b"\x02\xff\xffnanoOtter"  # how our section 2 begins: the file's attributes follow, as JSON
+GRIDS: dict[str, dict[str, np.ndarray]] = {}  # by their digest, as working one out takes longer than reading a map
 
 
-class Messages(dict):
-    """Some of a file's messages, read when they are asked for. It maps their offsets to the file's stream."""
+class Maps(xr.backends.BackendArray):
+    """A variable's messages as (row, level, latitude, longitude), decoded when they are asked for."""
 
-    def __getitem__(self, offset: Any) -> Any:
-        return super().__getitem__(offset)[offset]
+    def __init__(self, stream: Any, places: np.ndarray, shape: tuple[int, ...]) -> None:
+        """`places` has each message's offset and its number among those at that offset, or -1 if there is none."""
+        self.stream, self.places, self.shape, self.dtype = stream, places, places.shape[:2] + shape, np.dtype("f4")
 
-    def items(self) -> Any:
-        return ((offset, self[offset]) for offset in self)
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self.read)
+
+    def read(self, key: tuple) -> np.ndarray:
+        from cfgrib.dataset import get_values_in_order
+
+        places = self.places[key[0]][..., key[1], :]
+        maps = np.full(places.shape[:-1] + self.shape[2:], np.nan, self.dtype)
+        for index in map(tuple, np.argwhere(places[..., 0] >= 0)):
+            message = self.stream[tuple(places[index].tolist())]
+            maps[index] = get_values_in_order(message, self.shape[2:]).reshape(self.shape[2:])
+        maps[maps == np.finfo(self.dtype).max] = np.nan  # cfgrib's missing value
+        return maps[..., key[2], :][..., key[3]]
 
 
 def fault(message: Any) -> str | None:
@@ -51,62 +70,102 @@ def fault(message: Any) -> str | None:
         return "is on a reduced Gaussian grid; convert it with `cdo setgridtype,regular IN OUT`"
     if message["gridType"] not in ("regular_ll", "regular_gg"):
         return f"is on a {message['gridType']} grid; regrid it to latitudes and longitudes"
-    if message["stepType"] == "instant" and message["endStep:int"]:
-        return "holds forecast steps; use analyses"
     return None
 
 
-def open_grib(path: Path, source: str) -> list[Field | Unusable]:
+def parameter(message: Any) -> tuple[str, dict[str, Any]] | None:
+    """A message's name and attributes, if ecCodes knows what it is. It has no name for WMO's plain rain."""
+    attrs = dict(GRIB_stepType=message["stepType"])
+    if message["paramId"]:
+        key = message["shortName"] if message["cfVarName"] == "unknown" else message["cfVarName"]
+        return key, attrs | dict(units=message["units"], standard_name=message["cfName"])
+    code = tuple(message.get(f"{key}:int") for key in ("discipline", "parameterCategory", "parameterNumber"))
+    return ("tp", attrs | dict(units="kg m-2")) if code == PARAMETERS[RAIN][:3] else None
+
+
+def moment(date: int, time: int) -> int:
+    """In hours; -1 if that is not whole."""
+    day = f"{date // 10000:04}-{date // 100 % 100:02}-{date % 100:02}"
+    return -1 if time % 100 else int(hours(day)) + time // 100
+
+
+def open_grib(path: Path, source: str, forecast: bool) -> list[Field | Unusable]:
     with needs_extra("grib"):
         import cfgrib
 
     stream, check = cfgrib.FileStream(str(path), errors="raise"), watch(path)  # it opens the file for each message
-    variables: dict[tuple, dict[tuple, Any]] = defaultdict(lambda: defaultdict(Messages))
-    faults, seen = {}, Counter[tuple]()
+    variables: dict[tuple, dict[tuple, dict]] = defaultdict(lambda: defaultdict(dict))
+    faults, about, seen, origin = {}, {}, Counter[tuple](), own_attributes(path)
     for offset, message in stream.items():
-        if not message["paramId"]:
-            continue  # ecCodes does not know what it is
-        key = message["shortName"] if message["cfVarName"] == "unknown" else message["cfVarName"]
-        variable = key, message["typeOfLevel"], message["stepType"]
-        if why := fault(message):
+        if not (known := parameter(message)):
+            continue
+        (key, attrs), surface, end = known, message["typeOfLevel"], message["endStep:int"]
+        variable = key, surface, attrs["GRIB_stepType"]
+        if why := fault(message) or (FORECAST if variable[2] == "instant" and end and not forecast else None):
             faults[variable] = Unusable(source, key, identify(key, {}, message["levtype"] != "sfc"), why)
             continue
-        hours = message["endStep:int"] - message["startStep:int"]
-        part = str(message.get("expver", "1")), hours, message["md5GridSection"]
-        place = variable, part, *(message.get(k) for k in ("validityDate", "validityTime", "level", "number"))
-        variables[variable][*part, seen[place]][offset] = stream  # cfgrib would keep only the first of two alike
-        seen[place] += 1
+        if (grid := message["md5GridSection"]) not in GRIDS:
+            lat, lon = (np.reshape(message[axis], (-1, message["Ni"])) for axis in ("latitudes", "longitudes"))
+            GRIDS[grid] = dict(latitude=lat[:, 0].copy(), longitude=lon[0].copy())
+        origin = origin or dict(model=" ".join(filter(None, map(message.get, ("centre:str", "marsClass")))))
+        begin = message["startStep:int"]
+        summed = 0 if variable[2] != "accum" else SINCE_START if forecast and not begin else end - begin
+        start = moment(message["dataDate"], message["dataTime"]) if forecast else 0
+        row = start, moment(message["validityDate"], message["validityTime"]), message.get("number", 0)
+        part, level = (str(message.get("expver", "1")), summed, grid), message["level:float"]
+        copy = seen[variable, part, row, level]  # two alike are both kept, so that they are compared
+        variables[variable][*part, copy][row, level] = offset if isinstance(offset, tuple) else (offset, 0)
+        seen[variable, part, row, level], about[variable, part] = copy + 1, attrs
 
     found: list[Field | Unusable] = list(faults.values())
+    stepped = any(x.why == FORECAST and x.name in VARIABLES for x in faults.values())  # then so are its totals
     for variable in [variable for variable in variables if variable not in faults]:
-        parts = variables[variable]
-        lengths = {hours for _, hours, *_ in parts}  # of an accumulation; a running total has several
-        for (version, hours, *_), messages in parts.items():
-            options = dict(time_dims=["valid_time"], errors="raise")
-            dataset = xr.open_dataset(messages, engine="cfgrib", cache=False, backend_kwargs=options)
-            if variable[2] == "accum":
-                dataset[next(iter(dataset))].attrs["summed_hours"] = hours if hours and len(lengths) == 1 else -1
-            found += canonical(dataset.assign_coords(expver=version), source, check)
+        (key, surface, step_type), parts = variable, variables[variable]
+        lengths = {summed for _, summed, *_ in parts}  # a running total has several
+        if step_type == "accum" and stepped:
+            found.append(Unusable(source, key, identify(key, {}, False), FORECAST))
+            continue
+        for (version, summed, grid, _), offsets in parts.items():
+            rows, levels = (sorted(set(axis)) for axis in zip(*offsets, strict=True))
+            places = np.array([[offsets.get((row, level), (-1, 0)) for level in levels] for row in rows])
+            maps = indexing.LazilyIndexedArray(Maps(stream, places, tuple(map(len, GRIDS[grid].values()))))
+            attrs = about[variable, (version, summed, grid)]
+            if step_type == "accum":
+                attrs = attrs | dict(summed_hours=summed if summed and (forecast or len(lengths) == 1) else UNSAID)
+            starts, times, members = np.transpose(rows)
+            coords = dict(valid_time=("row", dates(times)), number=("row", members), expver=version)
+            coords |= dict(init_time=("row", dates(starts))) if forecast else {}
+            coords |= {surface: (surface, levels, SURFACES.get(surface, {}))} | GRIDS[grid]
+            array = xr.Variable(("row", surface, *GRIDS[grid]), maps, attrs)
+            found += canonical(xr.Dataset({key: array}, coords, origin), source, check, forecast)
     return found
 
 
-def messages(channel: Channel, values: xr.DataArray, lead: int) -> Iterator[bytes]:
-    """GRIB 2 of one lead of a channel, a message for each member; none, if WMO has no parameter for it."""
+def with_attributes(message: bytes, attrs: dict[Any, Any]) -> bytes:
+    """A message with a section 2, which is for local use, that says who made the file."""
+    local = LOCAL + json.dumps({key: attrs[key] for key in ORIGIN if key in attrs}).encode()
+    rest = message[16:37] + (4 + len(local)).to_bytes(4) + local + message[37:]  # section 1 has 21 bytes
+    return message[:8] + (16 + len(rest)).to_bytes(8) + rest
+
+
+def own_attributes(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        head = file.read(41 + len(LOCAL))
+        return json.loads(file.read(int.from_bytes(head[37:41]) - 4 - len(LOCAL))) if head[41:] == LOCAL else {}
+
+
+def messages(channel: Channel, maps: np.ndarray, grid: Grid, start: int, lead: int, members: int) -> Iterator[bytes]:
+    """GRIB 2 of one lead of a channel: a message for each of (member, latitude, longitude) maps."""
     import eccodes
 
-    if channel.name not in PARAMETERS:
-        return
     discipline, category, number, surface, height = PARAMETERS[channel.name]
-    lat, lon, start = values.latitude.values, values.longitude.values, values.time.values.astype("datetime64[h]").item()
-    regular, members = np.allclose(np.diff(lat), lat[1] - lat[0], atol=1e-3), values.sizes.get("number", 0)
-    rain = channel.name == "total_precipitation_6hr"
-    keys: dict[str, Any] = OURS | dict(tablesVersion=27, Ni=len(lon), Nj=len(lat))
-    keys |= dict(jDirectionIncrementInDegrees=np.ptp(lat) / (len(lat) - 1)) if regular else dict(N=len(lat) // 2)
+    lat, lon, when, rain = grid.lat, grid.lon % 360, dates(start).item(), channel.name == RAIN
+    regular, (rows, columns) = np.allclose(np.diff(lat), lat[1] - lat[0], atol=1e-3), grid.spacing
+    keys: dict[str, Any] = dict(deleteLocalDefinition=1) | OURS | dict(tablesVersion=27, Ni=len(lon), Nj=len(lat))
+    keys |= dict(jDirectionIncrementInDegrees=rows) if regular else dict(N=round(90 / rows - 0.25))
     keys |= dict(latitudeOfFirstGridPointInDegrees=lat[-1], latitudeOfLastGridPointInDegrees=lat[0])
     keys |= dict(longitudeOfFirstGridPointInDegrees=lon[0], longitudeOfLastGridPointInDegrees=lon[-1])
-    keys |= dict(
-        iDirectionIncrementInDegrees=360 / len(lon), dataDate=int(f"{start:%Y%m%d}"), dataTime=100 * start.hour
-    )
+    keys |= dict(iDirectionIncrementInDegrees=columns, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour)
     keys |= dict(productDefinitionTemplateNumber=(11 if members else 8) if rain else (1 if members else 0))
     keys |= dict(
         significanceOfReferenceTime=1, typeOfProcessedData=4 if members else 1, productionStatusOfProcessedData=2
@@ -116,12 +175,11 @@ def messages(channel: Channel, values: xr.DataArray, lead: int) -> Iterator[byte
     if place := round(100 * channel.level) if channel.level else height:
         keys |= dict(scaleFactorOfFirstFixedSurface=0, scaledValueOfFirstFixedSurface=place)
     keys |= dict(typeOfStatisticalProcessing=1, stepRange=f"{lead - STEP}-{lead}") if rain else dict(step=lead)
-    keys |= dict(bitsPerValue=16, missingValue=MISSING, bitmapPresent=int(values.isnull().any()))
-    maps = values.values.reshape(-1, len(lat), len(lon))[:, ::-1].astype(float) * (1000 if rain else 1)  # kg m-2
-    for member, field in enumerate(maps):
+    keys |= dict(bitsPerValue=16, missingValue=MISSING, bitmapPresent=int(np.isnan(maps).any()))
+    for member, field in enumerate(maps[:, ::-1].astype(float) * (1000 if rain else 1)):  # kg m-2
         own = dict(typeOfEnsembleForecast=3, perturbationNumber=member, numberOfForecastsInEnsemble=members)
         message = eccodes.codes_grib_new_from_samples("GRIB2" if regular else "regular_gg_sfc_grib2")
-        for key, value in ({"deleteLocalDefinition": 1} | keys | (own if members else {})).items():
+        for key, value in (keys | (own if members else {})).items():
             eccodes.codes_set(message, key, value)
         eccodes.codes_set_values(message, np.nan_to_num(field, nan=MISSING).ravel())
         yield eccodes.codes_get_message(message)

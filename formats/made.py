@@ -1,89 +1,150 @@
-"""Forecasts that were already made, ours or another model's, in WeatherBench's layout: netCDF or Zarr."""
+"""Forecasts that were already made, by anyone. Each run is read as an analysis would be, along its valid times."""
 
+import itertools
+import math
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import xarray as xr
+from tqdm import tqdm
 
-from formats.fields import MEMBERS, Field, attempt, canonical, keep_names
-from formats.files import is_zarr, open_netcdf, open_zarr
-from formats.forecasts import SUFFIXES
-from formats.frames import Reader
+from formats.fields import SINCE_START, UNSAID, Field, Unusable, attempt, conversion, keep_names
+from formats.files import is_weather, is_zarr, open_file, weather_files
+from formats.frames import BLOCK_BYTES, Reader, is_running_total
+from formats.grib import own_attributes
 from support.errors import UserError
 from support.grids import Grid
-from support.periods import STEP, Period, hours
+from support.periods import STEP, Period
 from support.variables import Channel
-
-AXES = {"init_time": "time", "lead_time": "lead", "prediction_timedelta": "lead"} | dict.fromkeys(MEMBERS, "number")
 
 
 def is_made(path: Path) -> bool:
     """Whether a path names forecasts, rather than a checkpoint."""
     if path.is_dir():
-        return is_zarr(path) or (not (path / "model.pt").exists() and any(path.glob("*.nc")))
-    return path.suffix.lower() in SUFFIXES
+        return not any((path / name).exists() for name in ("model.pt", "log.csv")) and any(weather_files(path))
+    return is_weather(path) or path.suffix.lower() == ".csv"
 
 
-def open_forecast(path: Path) -> xr.Dataset:
-    """With the axes time, lead (in hours) and number."""
-    if SUFFIXES.get(path.suffix.lower()) in ("grib", "csv"):
-        raise UserError(f"{path} cannot be scored; write the forecast as netCDF")
-    raw = open_zarr(str(path)) if path.is_dir() else xr.open_dataset(open_netcdf(path), decode_cf=False, cache=False)
-    dataset = xr.decode_cf(raw.drop_vars("valid_time", errors="ignore"), decode_timedelta=True)
-    dataset = dataset.rename({old: new for old, new in AXES.items() if old in dataset.dims or old in dataset.coords})
-    if "time" not in dataset.coords or "lead" not in dataset.coords or dataset.lead.dtype.kind != "m":
-        raise UserError(f"{path} is not a forecast: it needs a time, and a prediction_timedelta with units")
-    dataset = dataset.assign_coords(lead=dataset.lead / np.timedelta64(1, "h"))
-    return dataset.expand_dims([axis for axis in ("time", "lead", "number") if axis not in dataset.dims])
+def open_forecasts(path: Path, scratch: Path) -> list[Field | Unusable]:
+    """A folder's file that cannot be read is named and passed over. Our GRIB gives way to a netCDF of its name."""
+    if path.suffix.lower() == ".csv":
+        raise UserError(f"{path} holds places, and cannot be scored; write the forecast as netCDF or GRIB")
+    files, found, errors = dict.fromkeys(weather_files(path)), [], []
+    for file in tqdm(files, "open", unit="file", delay=2, disable=None):
+        try:
+            if is_zarr(file) or file.with_suffix(".nc") not in files or not own_attributes(file):
+                found += attempt(str(file), partial(open_file, file, str(file), scratch, True, hold=file == path))
+        except UserError as error:
+            errors.append(str(error))
+    if not any(isinstance(x, Field) for x in found):
+        errors += [f"{x.source}: {x.name} {x.why}" for x in found if isinstance(x, Unusable)]
+        raise UserError(errors[0] if errors else f"{path} has no variable that is known")
+    for message in errors:
+        print(f"passed over a file: {message}")
+    return found
+
+
+def six_hourly(totals: dict[int, np.ndarray], summed: float, trusted: bool) -> dict[int, np.ndarray]:
+    """The 6-hour totals that follow from some of `summed` hours, by lead in hours."""
+    leads, before = sorted(lead for lead in totals if lead > 0), {0: np.float32(0)} | totals
+    if summed in (UNSAID, STEP) and len(leads) > 1 and not trusted:
+        growth = (leads[-1] / leads[0]) ** 0.5 if summed == STEP else 0  # it takes that too, to overrule a name
+        summed = SINCE_START if is_running_total(np.array([totals[x] for x in leads]), growth) else summed
+    if summed == SINCE_START:
+        return {x: totals[x] - before[x - STEP] for x in leads if x - STEP in before}
+    if summed == UNSAID:  # each is since the one before; between finer leads, some models begin anew and some do not
+        return {x: totals[x] for x in leads if x - STEP in before and not any(x - STEP < y < x for y in leads)}
+    parts = {x: range(x, x - STEP, -int(summed)) for x in leads if STEP % summed == 0}
+    return {x: np.sum([totals[y] for y in own], 0) for x, own in parts.items() if totals.keys() >= {*own}}
 
 
 class Made:
-    """A forecast file, or a folder of one model's. It is read a lead at a time, on the grid of the truth."""
+    """A forecast file, or a folder of one model's. Leads are in steps, and NaN is a value that it lacks."""
 
     def __init__(self, path: Path) -> None:
-        paths = sorted(path.glob("*.nc")) if path.is_dir() and not is_zarr(path) else [path]
-        self.files = {str(file): attempt(str(file), lambda file=file: open_forecast(file)) for file in paths}  # type: ignore[misc]
-        datasets = list(self.files.values())
-        self.starts, counts = np.unique(np.concatenate([hours(x.time.values) for x in datasets]), return_counts=True)
-        models = {(x.attrs.get("model"), x.attrs.get("trained_on"), x.sizes["number"]) for x in datasets}
-        checkpoints = {x.attrs["checkpoint"] for x in datasets if "checkpoint" in x.attrs}  # not all files say
-        if counts.max() > 1 or len(models) > 1 or len(checkpoints) > 1:
-            raise UserError(f"{path} mixes models, or repeats a start; keep each model's forecasts in their own folder")
-        leads = set.intersection(*(set(x.lead.values.tolist()) for x in datasets))
-        self.leads = sorted(int(lead) // STEP for lead in leads if lead > 0 and lead % STEP == 0)  # in steps
-        if not self.leads:
-            raise UserError(f"{path} has no lead that is a multiple of {STEP} hours")
-        self.members = datasets[0].sizes["number"]
-        self.trained_on = [Period.parse(text) for text in datasets[0].attrs.get("trained_on", "").split()]
+        self.path, self.scratch = path, tempfile.TemporaryDirectory()
+        found = open_forecasts(path, Path(self.scratch.name))
+        self.fields = [x for x in found if isinstance(x, Field)]
+        self.faults = {x.name: x.why.partition(";")[0] for x in found if isinstance(x, Unusable)}
+        self.attrs = dict(sorted(said := {pair for field in self.fields for pair in field.origin}))
+        if any(self.attrs[key] != value for key, value in said if key in ("model", "checkpoint", "trained_on")):
+            raise UserError(f"{path} mixes models; keep each model's forecasts in their own folder")
+        self.ours = self.attrs.get("source", "").startswith("nanoOtter")
+        self.trained_on = [Period.parse(text) for text in self.attrs.get("trained_on", "").split()]
+        self.grid = max((field.grid for field in self.fields), key=lambda grid: grid.spacing)
+        self.index()
 
-    def reader(
-        self, starts: np.ndarray, lead: int, member: int, channels: Sequence[Channel], grid: Grid
-    ) -> Reader | None:
-        fields = []
-        for source, dataset in self.files.items():
-            if np.isin(hours(dataset.time.values), starts).any():
-                maps = dataset.sel(lead=STEP * lead, drop=True).isel(number=member, drop=True)
-                fields += [x for x in canonical(maps, source) if isinstance(x, Field) and x.times is not None]
-        keep_names(fields, channels)
-        held = [channel for channel in channels if any(channel in field.channels() for field in fields)]
-        return Reader(fields, held, grid, dict.fromkeys(held)) if held else None
+    def index(self) -> None:
+        """Find what there is of each start: its fields, its members' labels, and the leads that it `held`."""
+        self.by_start: dict[int, list[Field]] = defaultdict(list)
+        self.held: dict[int, set[int]] = defaultdict(set)
+        self.labels: dict[int, dict[str, None]] = defaultdict(dict)
+        for when, fields in itertools.groupby(self.fields, lambda field: field.timing):
+            assert when
+            own = list(fields)
+            for start, time in np.broadcast(when.starts, when.times):
+                if start % STEP == time % STEP == 0 and time > start:
+                    self.held[int(start)].add(int(time - start) // STEP)
+            for start, member in np.broadcast(when.starts, when.members):
+                self.labels[int(start)][str(member)] = None
+            for start in np.unique(when.starts).tolist():
+                self.by_start[start] += own
+        if not self.held:
+            raise UserError(f"{self.path} is not a forecast from 00, 06, 12 or 18 UTC with a lead of 6, 12, ... hours")
+        self.starts, self.leads = np.array(sorted(self.held)), sorted(set().union(*self.held.values()))
+        sizes = [len(self.labels[start]) for start in self.held]
+        self.members = max(sizes)
+        if 2 * sizes.count(self.members) <= len(sizes):
+            raise UserError(f"{self.path} mixes models: its starts have {min(sizes)} to {self.members} members")
 
-    def channels_among(self, channels: Sequence[Channel], grid: Grid) -> list[Channel]:
-        if not (reader := self.reader(self.starts[:1], self.leads[0], 0, channels, grid)):
-            return []
-        _, (found,) = reader.read(self.starts[:1])  # a level that a variable lacks is NaN
-        return [channel for channel, is_there in zip(reader.channels, found, strict=True) if is_there]
+    def channels(self) -> list[Channel]:
+        return list(dict.fromkeys(channel for field in self.fields for channel in field.channels()))
+
+    def adopt(self, channels: Sequence[Channel]) -> None:
+        """Take on the truth's names and units. A variable that cannot is one of the `faults`."""
+        keep_names(self.fields, channels)
+        truth = {channel.name.lower(): channel for channel in channels}
+        for field in self.fields:
+            if channel := truth.get(field.name.lower()):
+                field.name, field.to = channel.name, channel.units
+                if field.units and channel.units and not conversion(field.units, channel.units):
+                    self.faults[field.name] = f"is in {field.units!r}, not a kind of {channel.units}"
+                    field.levels = []
+
+    def run(
+        self, start: int, member: int, leads: Sequence[int], channels: Sequence[Channel], grid: Grid
+    ) -> Iterator[np.ndarray]:
+        """Yield one run's (C, H, W) at each lead, reading several at a time. Totals are read first, and whole."""
+
+        def read(fields: list[Field], wanted: Sequence[Channel], hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return Reader(fields, wanted, grid, dict.fromkeys(wanted)).read(start + hours)
+
+        names, label = {channel.name for channel in channels}, [*self.labels[start], *[""] * self.members][member]
+        series = [part for field in self.by_start[start] if field.name in names for part in field.runs(start, label)]
+        totals: dict[tuple[int, int], np.ndarray] = {}  # by lead in hours, and column
+        for column, channel in enumerate(channels):
+            kinds = {field.summed for field in series if field.summed and field.name == channel.name}
+            for summed in sorted(kinds, key=lambda hours: (hours == STEP, hours)):  # the plainest come last, and stay
+                own = [field for field in series if (field.name, field.summed) == (channel.name, summed)]
+                hours = np.unique(np.concatenate([np.asarray(field.times) - start for field in own]))
+                maps, found = read(own, [channel], hours := hours[hours >= 0])
+                held = dict(zip(hours[found[:, 0]].tolist(), maps[found], strict=True))
+                totals |= {(hour, column): x for hour, x in six_hourly(held, summed, self.ours).items()}
+                self.faults.setdefault(channel.name, "gives no totals over 6 hours")
+        size = max(1, BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape)))
+        for hours in np.split(STEP * np.array(leads), range(size, len(leads), size)):
+            frames, found = read([field for field in series if not field.summed], channels, hours)
+            for row, column in np.argwhere(~found).tolist():
+                frames[row, column] = totals.get((hours[row], column), np.nan)
+            yield from frames
 
     def read(
         self, starts: np.ndarray, leads: Sequence[int], channels: Sequence[Channel], grid: Grid
     ) -> Iterator[np.ndarray]:
-        """Yield each lead as (starts, members, C, H, W), with NaN for a map that is missing."""
-        for lead in leads:
-            values = np.full((len(starts), self.members, len(channels), *grid.shape), np.nan, np.float32)
-            for member in range(self.members):
-                if reader := self.reader(starts, lead, member, channels, grid):
-                    frames, found = reader.read(starts)
-                    frames[~found] = np.nan
-                    values[:, member, [channels.index(channel) for channel in reader.channels]] = frames
-            yield values
+        """Yield each lead as (starts, members, C, H, W)."""
+        runs = [self.run(start, i, leads, channels, grid) for start in starts.tolist() for i in range(self.members)]
+        for frames in zip(*runs, strict=True):
+            yield (np.stack(frames) if frames[1:] else frames[0]).reshape(len(starts), self.members, *frames[0].shape)

@@ -1,7 +1,6 @@
 """Scores as CSV, and other people's scores as a reference for skill."""
 
 import csv
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from formats.fields import conversion
+from formats.tables import as_text, read_table, to_number
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, scored_box
 from support.periods import STEP, Period, hours
@@ -28,11 +28,6 @@ def score_rows(scores: xr.Dataset) -> Iterator[dict[str, Any]]:
         level = None if np.isnan(row.level) else row.level
         key = dict(model=row.model, variable=row.variable_name, level=level, region=row.region)
         yield key | dict(lead_hours=row.lead_hours, metric=row.metric, value=row.value)
-
-
-def as_text(cell: str) -> str:
-    """A name, with an apostrophe before it if a spreadsheet would run it as a formula."""
-    return f"'{cell}" if cell[:1] in "=+-@\t\r'" else cell
 
 
 def write_csv(scores: xr.Dataset, path: Path) -> None:
@@ -53,7 +48,7 @@ class Reference:
     rmse: dict[tuple[str, float | None, int], float]  # in one region, by variable, level and lead in hours
     grid: str | None = None
     period: Period | None = None  # of its starts
-    persistence: dict[tuple, float] = field(default_factory=dict)  # its 6-hour RMSEs, if evaluate.py wrote them
+    persistence: dict[tuple, float] = field(default_factory=dict)  # its RMSEs, if evaluate.py wrote them
 
 
 def read_reference(path: Path, choice: str | None, box: Box = ()) -> Reference:
@@ -75,9 +70,9 @@ def read_reference(path: Path, choice: str | None, box: Box = ()) -> Reference:
             else:
                 records = list(weatherbench_records(file, path, region))
 
-    ours = [r for r in records if (r["model"], r.get("metric"), r["lead_hours"]) == ("persistence", "rmse", STEP)]
+    ours = [r for r in records if (r["model"], r.get("metric")) == ("persistence", "rmse")]
     ours = [record for record in ours if record["region"] != "box" or region == "box"]
-    told["persistence"] = {(r["variable"], r["level"], r["region"]): r["value"] for r in ours}
+    told["persistence"] = {(r["variable"], r["level"], r["region"], r["lead_hours"]): r["value"] for r in ours}
     records = [record for record in records if record.get("region", "global") == region]
     models = list(dict.fromkeys(record["model"] for record in records))
     if not models and box:
@@ -128,42 +123,27 @@ def weatherbench_records(file: xr.Dataset, path: Path, region: str) -> Iterator[
 
 def csv_records(path: Path) -> list[dict[str, Any]]:
     """The RMSEs in a scores.csv, or in a table of variable, level, lead_hours and rmse."""
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
-    for skipped, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):  # a title may come first
-        reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
-        header = [re.sub(r"\W+", "_", cell.strip().lower()) for cell in next(reader)]
-        if {"variable", "level", "lead_hours"} <= set(header) and ("rmse" in header or "metric" in header):
-            break
-    else:
-        raise UserError(f"{path} needs to be a UTF-8 CSV with the columns variable, level, lead_hours and rmse")
 
-    def to_number(text: str) -> float:
-        return float(text.replace(",", ".") if delimiter == ";" else text)
+    def is_header(names: list[str]) -> bool:
+        return {"variable", "level", "lead_hours"} <= {*names} and ("rmse" in names or "metric" in names)
 
     records, spellings = [], dict[str, str]()
-    for cells in reader:
-        row = dict(zip(header, (cell.strip().removeprefix("'") for cell in cells), strict=False))
-        if not any(row.values()) or row.get("metric", "rmse").lower() != "rmse":
+    for where, row in read_table(path, is_header, "variable, level, lead_hours and rmse"):
+        if row.get("metric", "rmse").lower() != "rmse":
             continue
-        where = f"{path}, line {skipped + reader.line_num}"
-        try:
-            if any(cells[len(header) :]):
-                raise ValueError
-            model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
-            name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
-            upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
-            value = to_number(row["rmse" if "rmse" in header else "value"] or "nan")
-            record = dict(
-                model=spellings.setdefault(model.lower(), model),
-                variable=name,
-                level=to_number(row["level"]) if upper else None,
-                lead_hours=to_number(row["lead_hours"]),
-                metric=row.get("metric"),
-                region=row.get("region", "global").lower(),
-                value=in_si(value, name, row.get("units") or row.get("unit"), where),
-            )
-        except (KeyError, ValueError):
-            raise UserError(f"{where}: {cells} needs one cell for each column, with plain numbers") from None
+        model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
+        name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
+        upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
+        value = to_number(row.get("rmse", row.get("value", "")), where)
+        record = dict(
+            model=spellings.setdefault(model.lower(), model),
+            variable=name,
+            level=to_number(row["level"], where) if upper else None,
+            lead_hours=to_number(row["lead_hours"] or "?", where),
+            metric=row.get("metric"),
+            region=row.get("region", "global").lower(),
+            value=in_si(value, name, row.get("units") or row.get("unit"), where),
+        )
         records.append(record)
     return records
 
@@ -178,7 +158,7 @@ def check_comparable(reference: Reference, grid: Grid, starts: np.ndarray, basel
         if not period.holds(starts).all() or (len(starts) < 0.95 * expected and not reference.persistence):
             raise UserError(f"the reference covers {period}, and these starts {Period.spanning(starts)}; {advice}")
     for row in score_rows(baselines.sel(model=["persistence"])):  # so that a CSV, with no dates, is checked too
-        theirs = reference.persistence.get((row["variable"], row["level"], row["region"]))
+        theirs = reference.persistence.get((row["variable"], row["level"], row["region"], STEP))
         if row["metric"] == "rmse" and theirs and abs(row["value"] / theirs - 1) > 1e-4:
             other = "another --region" if row["region"] == "box" else "other starts or data"
             raise UserError(f"the reference is of {other}, as its persistence scores differently; {advice}")

@@ -1,6 +1,7 @@
 """The command line's manners: flags are declared once, and a mistake gets a line, not a traceback."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import field, fields
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from support.errors import UserError
+from support.errors import TryLater, UserError
 from support.hardware import PRECISIONS
 from support.periods import STEP
 
@@ -17,6 +18,9 @@ def command(main: Callable[[], object], less_memory: str) -> None:
     """Run a script's main function, turning a user's mistake into a message and a non-zero exit."""
     try:
         main()
+    except TryLater as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(os.EX_TEMPFAIL)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:

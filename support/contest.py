@@ -1,19 +1,28 @@
-"""What evaluate.py is asked: which models and forecast files, on which channels, starts and leads."""
+"""What evaluate.py is asked: which models and forecast files, on which channels, starts, leads and regions."""
 
+import itertools
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import xarray as xr
 
 from data import Store
+from formats.files import SUFFIXES
 from formats.made import Made, is_made
 from model import BACKBONES, Forecaster, load
-from support.errors import UserError
+from support.errors import UserError, listed
+from support.findings import Findings, settle_times
+from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.periods import STEP, Period, split, spread, within
 from support.runs import run_name
-from support.variables import BASELINES, Channel
+from support.variables import BASELINES, Channel, is_accumulated, labels
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models' scores cover the same starts
 Entries = dict[str, Forecaster | Made]
@@ -22,15 +31,32 @@ Entries = dict[str, Forecaster | Made]
 @dataclass(frozen=True)
 class Contest:
     store: Store
+    test: Period
     channels: list[Channel]
     starts: np.ndarray  # rows of the store
     leads: list[int]  # in steps
     history: int  # the frames that each start has, itself included
+    regions: dict[str, Box] = field(default_factory=REGIONS.copy)
+    seen: Sequence[Period] = ()  # a model trained on these, so they are no truth
+    findings: dict[Made, Findings] = field(default_factory=lambda: defaultdict(Findings))
+
+    def has_truth(self, rows: np.ndarray) -> np.ndarray:
+        """For each of some starts, and each lead."""
+        times = self.store.times[rows, None] + STEP * np.array(self.leads)
+        return np.isin(times, self.store.times) & ~within(times, self.seen)
+
+    def rows_to_read(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Some starts' history, and then their truth at each lead. Where there is none, another row stands in."""
+        yield np.add.outer(rows, np.arange(1 - self.history, 1))
+        yield from (np.searchsorted(self.store.times[:-1], self.store.times[rows] + STEP * x) for x in self.leads)
 
 
 def load_entries(paths: Sequence[str]) -> Entries:
     """Models by their folder's name, and forecasts by their stem; with their parent folders where names would clash."""
-    names = [Path(path).resolve().stem if is_made(Path(path)) else run_name(path) for path in paths]
+    stems = [re.sub(SUFFIXES, ".x", Path(path).resolve().name) for path in paths]  # of run.nc.gz too
+    names = [
+        Path(stem).stem if is_made(Path(path)) else run_name(path) for stem, path in zip(stems, paths, strict=True)
+    ]
     shared = os.path.commonpath([Path(path).resolve().parent.parent for path in paths] or [Path()])
     entries: Entries = {}
     for name, path in zip(names, paths, strict=True):
@@ -61,60 +87,118 @@ def choose_period(entries: Entries, store: Store, asked: str | None, train: str 
 
 
 def shared_channels(entries: Entries, store: Store) -> list[Channel]:
-    channels = store.channels
+    """Those that the truth and all entries have. Any other that a file has is named, with the reason."""
+    totals = [i for i, channel in enumerate(store.channels) if is_accumulated(channel.name, channel.units)]
+    dry = [store.channels[i] for i in totals if not store.index["scale"][:, i].any()]
+    why = dict.fromkeys(dry, f"{store.path} has only zeros")
     for name, entry in entries.items():
         if isinstance(entry, Made):
-            channels = entry.channels_among(channels, store.grid)
+            own = entry.channels()
+            why = {c: f"{store.path} lacks it" for c in own if c not in store.channels} | why
+            for channel in [channel for channel in store.channels if channel not in own]:
+                fault = entry.faults.get(channel.name)
+                why.setdefault(channel, f"in {name} it {fault}" if fault else f"{name} lacks it")
             continue
         if not entry.grid.matches(store.grid):
             raise UserError(f"{name} is for the grid {entry.grid.describe()}, not {store.grid.describe()}")
         store.columns(entry.inputs)
-        channels = [channel for channel in channels if channel in entry.channels]
-    if not channels:
+        why = {channel: f"{name} lacks it" for channel in store.channels if channel not in entry.channels} | why
+    name_left_out(why)
+    if not (channels := [channel for channel in store.channels if channel not in why]):
         raise UserError(
             f"these forecasts and {store.path} share no variable; score them one at a time, or change --data"
         )
     return channels
 
 
-def arrange(entries: Entries, store: Store, test: Period, lead_hours: int | None, allow_seen: bool) -> Contest:
-    """The starts are those at 00 and 12 UTC, or a forecast file's, that have all their history and unseen truth."""
-    channels, seen = shared_channels(entries, store), []
+def name_left_out(why: dict[Channel, str]) -> None:
+    """A line for each reason, with each variable and its levels."""
+    for reason in dict.fromkeys(why.values()):
+        levels: dict[str, list[str]] = defaultdict(list)
+        for channel in [channel for channel in why if why[channel] == reason]:
+            levels[channel.name] += [f"{channel.level:g}"] if channel.level else []
+        names = [f"{name} ({listed(own, 3)} hPa)" if own else name for name, own in levels.items()]
+        print(f"not scored, as {reason}: {', '.join(names)}")
+
+
+def regions_within(covered: np.ndarray, grid: Grid, asked: Box) -> dict[str, Box]:
+    """The named regions that the forecasts cover, poles aside; and the box asked for, or else the one they hold."""
+    missed = ~covered & (np.abs(grid.lat) < 89.99)[:, None]
+    regions = {name: box for name, box in REGIONS.items() if not (grid.inside(box) & missed).any()}
+    held: Box = ()
+    if "global" not in regions:
+        if min(covered.any(0).sum(), covered.any(1).sum()) < 2:
+            raise UserError(f"these forecasts share too few points of the {grid} grid; score them one at a time")
+        held = Grid.of(grid.lat[covered.any(1)], grid.lon[covered.any(0)], "what the forecasts share")[0].bounds()
+    if asked and (weights_in(grid, asked) * missed).any():
+        raise UserError(f"the forecasts hold only --region {' '.join(f'{x:g}' for x in held)}; choose that, or less")
+    box = {"box": asked or held} if asked or held else {}
+    return box | regions if held else regions | box  # the widest first
+
+
+def covered_points(made: Made, store: Store) -> np.ndarray:
+    names, covered = {channel.name for channel in store.channels}, np.zeros(store.grid.shape, bool)
+    for grid in {x.grid.describe(): x.grid for x in made.fields if x.name in names}.values():
+        if np.greater(grid.spacing, np.multiply(store.grid.spacing, 1.05)).any():
+            raise UserError(f"{made.path} is on {grid}, coarser than {store.grid}; make a store with a coarser --grid")
+        covered |= store.grid.covered_by(grid)
+    return covered
+
+
+def arrange(entries: Entries, store: Store, args: Namespace) -> Contest:
+    """The starts are those at 00 and 12 UTC, or the forecast files', that have their history and some truth."""
+    made, covered = [entry for entry in entries.values() if isinstance(entry, Made)], np.ones(store.grid.shape, bool)
+    for file in made:
+        file.adopt(store.channels)
+        covered &= covered_points(file, store)
+        settle_times(file, store)
+    channels = shared_channels(entries, store)
+    regions = regions_within(covered, store.grid, args.region and parse_region(args.region))
+    test, seen = choose_period(entries, store, args.test, args.train), []
     for name, entry in entries.items():
-        for period in [] if allow_seen else trained_on(entry):
+        for period in [] if args.allow_seen else trained_on(entry):
             if period.overlaps(test):
                 raise UserError(
                     f"{name} was trained on {period}, which holds test dates; change --test, or add --allow-seen"
                 )
             seen.append(period)
-    made = [entry for entry in entries.values() if isinstance(entry, Made)]
     history = 1 if made and len(made) == len(entries) else HISTORY
-    rows, seen_so_far = store.rows(test), np.cumsum(within(store.times, seen))
+    rows, longest = store.rows(test), args.lead_hours and args.lead_hours // STEP
     if made:
         rows = rows[np.all([np.isin(store.times[rows], entry.starts) for entry in made], 0)]
-        leads = [lead for lead in made[0].leads if all(lead in entry.leads for entry in made)]
-        leads = [lead for lead in leads if not lead_hours or STEP * lead <= lead_hours]
-        if not len(rows) or not leads:
+        starts = store.unbroken(rows, history - 1, 0)
+        leads = sorted({lead for entry in made for lead in entry.leads if lead <= (longest or lead)})
+        held = [[all(lead in x.held[time] for x in made) for lead in leads] for time in store.times[starts].tolist()]
+        if not np.any(held) and (len(starts) or not len(rows)):
             raise UserError(f"the forecasts share no start in {test}, or no lead; one model's files go in one folder")
-        longest = leads[-1:] if lead_hours else leads[::-1]
-    else:
+    else:  # a model can run from any start, so it takes those that have room for every lead
         rows = rows[store.times[rows] % 12 == 0]
-        longest = [lead_hours // STEP] if lead_hours else list(range(40, 0, -4))
-
-    def usable(steps: int) -> np.ndarray:
-        starts = store.unbroken(rows, history - 1, min(steps, len(store.times)))
-        return starts[seen_so_far[starts + steps] == seen_so_far[starts]] if len(starts) else starts
-
-    steps = next((n for n in longest if 2 * len(usable(n)) >= len(rows)), longest[-1])
-    if not len(starts := usable(steps)):
+        starts = store.unbroken(rows, history - 1, 0)
+        ends = np.array(sorted([*(period.first for period in seen), store.times[-1] + 1]))
+        room = (ends[np.searchsorted(ends, store.times[starts], "right")] - store.times[starts] - 1) // STEP
+        longest = longest or next((n for n in range(40, 0, -4) if 2 * (room >= n).sum() >= len(rows)), 4)
+        starts, held = starts[room >= longest], [[True]]
+        leads = list(range(1, longest + 1)) if len(starts) else [longest]
+    contest = Contest(store, test, channels, starts, leads, history, regions, seen)
+    if not len(starts) or not (scored := contest.has_truth(starts) & np.array(held)).any():
         raise UserError(
             f"no {'start' if made else '00 or 12 UTC start'} in {test} has {STEP * (history - 1)} h of history and "
-            f"{STEP * steps} h of truth that no model trained on; give another --test or a shorter --lead-hours"
+            f"{STEP * leads[0]} h of truth that no model trained on; give another --test or a shorter --lead-hours"
         )
+    starts, leads = starts[scored.any(1)], np.compress(scored.any(0), leads).tolist()
     left_out = f"; {len(rows) - len(starts)} more lack history or unseen truth" if len(starts) < len(rows) else ""
-    print(f"test: {test}, {len(starts)} starts, to {STEP * steps} h{left_out}")
-    leads = [lead for lead in leads if lead <= steps] if made else list(range(1, steps + 1))
-    return Contest(store, channels, starts, leads, history)
+    print(f"test: {test}, {len(starts)} starts, to {STEP * leads[-1]} h{left_out}")
+    for name, entry in entries.items():
+        if isinstance(entry, Made) and (others := len(entry.starts) - len(rows)) and not args.test:
+            print(f"{name} has {others} more starts, which {store.path} or another forecast lacks")
+    return replace(contest, starts=starts, leads=leads)
+
+
+def default_batch(entries: Entries, contest: Contest, members: int) -> int:
+    """Models gain from a batch. Large files lose by one, as a single frame stays in the processor's cache."""
+    made = [entry.members for entry in entries.values() if isinstance(entry, Made)]
+    large = len(contest.channels) * math.prod(contest.store.grid.shape) > 2**20
+    return 1 if large and len(made) == len(entries) else max(1, 4 // max([members, *made]))
 
 
 def validation_contest(model: Forecaster, store: Store) -> Contest | None:
@@ -123,19 +207,51 @@ def validation_contest(model: Forecaster, store: Store) -> Contest | None:
         return None
     for leads in [1, 4, 12], [1, 4], [1]:
         if len(starts := store.find_samples(period, model.history, leads[-1], inside=False)):
-            return Contest(store, store.channels, spread(starts, 32), leads, model.history)
+            return Contest(store, period, store.channels, spread(starts, 32), leads, model.history)
     return None
 
 
-def caveat(entry: Forecaster | Made, contest: Contest) -> str:
+def caveat(entry: Forecaster | Made, contest: Contest, channels: Sequence[Channel]) -> str:
     """What a reader of these scores must know."""
     store, starts = contest.store, contest.starts
-    truth = Period(store.times[starts[0] + 1], store.times[starts[-1] + contest.leads[-1]])
-    notes = ["trained on these dates"] if any(truth.overlaps(period) for period in trained_on(entry)) else []
-    if isinstance(entry, Forecaster):
+    times = (store.times[starts, None] + STEP * np.array(contest.leads))[contest.has_truth(starts)]
+    notes = ["trained on these dates"] if within(times, trained_on(entry)).any() else []
+    if isinstance(entry, Made):
+        notes += contest.findings[entry].notes(channels)
+    else:
         record = entry.record
         if not record.finished:
             notes.append(f"unfinished, at step {record.step:,} of {record.steps:,}")
         if record.fingerprint and not store.holds(record.periods.train, record.fingerprint):
             notes.append("trained on other data than this store holds")
     return "; ".join(notes)
+
+
+def without_blanks(scores: xr.Dataset, entries: Entries, contest: Contest) -> xr.Dataset:
+    """Leave out, and name, the channels that some file turned out to have no values of."""
+    kept, why = scores.starts_scored.any(["region", "lead_hours"]), {}
+    files = {name: entry for name, entry in entries.items() if isinstance(entry, Made)}
+    for channel in itertools.compress(contest.channels, ~kept.values) if files else ():
+        name = max(files, key=lambda name: len(contest.findings[files[name]].lacking[channel]))
+        why[channel] = f"in {name} it {files[name].faults.get(channel.name, 'has no values')}"
+    name_left_out(why)
+    if entries and not kept.any():
+        raise UserError(f"these forecasts and {contest.store.path} have no values in common")
+    return scores.isel(channel=kept.values, shown=kept.sel(channel=scores.shown).values) if entries else scores
+
+
+def described(scores: xr.Dataset, entries: Entries, contest: Contest, members: int) -> xr.Dataset:
+    """With what was scored, and on what."""
+    store, names = contest.store, scores.model.values.tolist()
+    kept = [c for c, label in zip(contest.channels, labels(contest.channels), strict=True) if label in scores.channel]
+    sizes = {
+        n: x.members if isinstance(x, Made) else members if x.design.is_ensemble else 1 for n, x in entries.items()
+    }
+    scores["ensemble_size"] = "model", [sizes.get(name, 1) for name in names]
+    scores["caveat"] = "model", [caveat(entries[name], contest, kept) if name in entries else "" for name in names]
+    for channel, values in zip(store.statics, store.static, strict=True):
+        if channel.name == "land_sea_mask":
+            scores[channel.name] = ("latitude", "longitude"), values
+    scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
+    scores.attrs.update(test_period=str(contest.test), starts=len(contest.starts), members=max([1, *sizes.values()]))
+    return scores.assign_attrs(box=" ".join(map(str, contest.regions.get("box", ()))))

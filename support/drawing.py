@@ -119,13 +119,15 @@ def west_and_east(box: Box) -> Sequence[float]:
 def crop(field: xr.DataArray, box: Box) -> xr.DataArray:
     """The points in a box, and one more on each side so that the map reaches its edges."""
     (south, north), (west, east), lon = box[:2], west_and_east(box), field.longitude.values
-    rows, step = 1.01 * np.diff(field.latitude).max(), 1.01 * 360 / len(lon)
-    laps = np.concatenate([lon + lap for lap in (-720, -360, 0, 360)])
+    rows, step = 1.01 * np.diff(field.latitude).max(), 1.01 * np.diff(lon).min()
+    laps, firsts = np.unique(np.concatenate([lon + lap for lap in (-720, -360, 0, 360)]).round(6), return_index=True)
     columns = np.flatnonzero((west - step < laps) & (laps < east + step))
-    field = field.isel(longitude=columns % len(lon)).assign_coords(longitude=laps[columns])
+    field = field.isel(longitude=firsts[columns] % len(lon)).assign_coords(longitude=laps[columns])
     field = field.sel(latitude=slice(south - rows, north + rows))
-    if field.sizes["latitude"] < 2:
-        raise UserError("--region holds too few grid points; choose a larger one")
+    if min(field.sizes["latitude"], len(columns)) < 2:
+        raise UserError("--region holds too few of the grid's points; choose a larger one")
+    if (apart := np.diff(field.longitude, prepend=field.longitude[0]) > step).any():  # the two ends of a cut grid
+        return field.where(~xr.DataArray(apart, dims="longitude"))
     return field
 
 

@@ -1,4 +1,4 @@
-"""The one kind of error that users see, and the wording that its messages share."""
+"""The errors that users see, and the wording that their messages share."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 class UserError(Exception):
     """A mistake that the user can put right. The message names the cause and the way out."""
+
+
+class TryLater(UserError):
+    """No mistake: a source is down, or has nothing fresh. A command exits with 75, sysexits' EX_TEMPFAIL."""
 
 
 @contextmanager

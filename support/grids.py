@@ -1,9 +1,10 @@
-"""Global grids, regions of them, and spherical harmonics."""
+"""Grids, regions and points of them, regridding, and spherical harmonics."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ REGIONS: dict[str, Box] = {
     "southern-hemisphere": (-90, -20, 0, 360),
     "europe": (35, 75, -12.5, 42.5),
 }
+COVERED = 0.95  # of a cell, by a grid that is cut, for it to have a value
 
 
 def parse_region(words: Sequence[str]) -> Box:
@@ -43,10 +45,11 @@ def scored_box(attrs: Mapping[str, str]) -> Box:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A global latitude-longitude grid, in degrees."""
+    """A latitude-longitude grid, in degrees. Both rise."""
 
     lat: np.ndarray
     lon: np.ndarray
+    cut: bool = False  # whether it is only a part of the globe, as a forecast's may be
 
     @staticmethod
     def regular(columns: int, rows: int) -> "Grid":
@@ -60,6 +63,33 @@ class Grid:
         if not match or not int(match[1]) >= int(match[2]) >= 2:
             raise UserError(f"--grid {text} is not LONxLAT; write 240x121 or 64x32")
         return Grid.regular(int(match[1]), int(match[2]))
+
+    @staticmethod
+    def of(lat: np.ndarray, lon: np.ndarray, source: str) -> tuple["Grid", np.ndarray, np.ndarray]:
+        """The grid of a file's axes, in any order, and the rows and the columns that bring the file to it."""
+        lat, lon = (np.atleast_1d(axis).astype(float) for axis in (lat, lon))
+        rows = np.unique(lat.astype(np.float32), return_index=True)[1]
+        lat, east = lat[rows], (lon + 1e-3) % 360 - 1e-3
+        columns = np.argsort(east, kind="stable")
+        columns = columns[np.diff(east[columns], prepend=-1) > 1e-3]  # 360 repeats 0
+        gaps = np.diff(east[columns], prepend=east[columns[-1]] - 360)  # to the west of each
+        round_globe = gaps.max() < 1.5 * gaps.min()
+        columns = columns if round_globe else np.roll(columns, -gaps.argmax())
+        east = np.unwrap(east[columns], period=360)
+        step = 360 / len(east) if round_globe else np.ptp(east) / (len(east) - 1)
+        even = max(0.0, round(east[0], 4)) + np.arange(len(east)) * step
+        if min(len(lat), len(east)) < 2 or np.abs(east - even).max() > 1e-2:
+            raise UserError(f"{source} is a regional crop of one row or column, or is unevenly spaced; regrid it")
+        spacing = np.diff(lat)
+        if spacing.max() > 1.1 * spacing.min() or np.abs(lat).max() > 90.001:
+            raise UserError(f"{source} has latitudes that are neither evenly spaced nor Gaussian, from -90 to 90")
+        own = lon[columns] % 360  # kept to the last bit, so that xarray aligns a forecast with them
+        cut = not round_globe or 90 - min(-lat[0], lat[-1]) > 0.99 * spacing.max()
+        return Grid(lat + 0.0, np.where(np.abs(own - even) < 1e-4, own, even), bool(cut)), rows, columns
+
+    @property
+    def spacing(self) -> tuple[float, float]:
+        return np.ptp(self.lat) / (len(self.lat) - 1), np.ptp(self.lon) / (len(self.lon) - 1)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -78,7 +108,11 @@ class Grid:
 
     def edges(self) -> np.ndarray:
         """The sine of latitude at the rows' edges: its differences are proportional to cell areas."""
-        return np.sin(np.deg2rad([-90, *(self.lat[1:] + self.lat[:-1]) / 2, 90]))
+        south, north, step = -90.0, 90.0, self.spacing[0]
+        if self.cut:  # its last rows end halfway to the next, where there is room for a next
+            south = self.lat[0] - step / 2 if self.lat[0] - 0.99 * step > -90 else south
+            north = self.lat[-1] + step / 2 if self.lat[-1] + 0.99 * step < 90 else north
+        return np.sin(np.deg2rad([south, *(self.lat[1:] + self.lat[:-1]) / 2, north]))
 
     def area(self) -> np.ndarray:
         """Each row's cell area, as (latitude, 1) with mean 1."""
@@ -90,6 +124,71 @@ class Grid:
         south, north, west, east = box
         rows = (south - 1e-4 <= self.lat) & (self.lat <= north + 1e-4)
         return np.outer(rows, (self.lon - west + 1e-4) % 360 <= east - west + 2e-4)
+
+    def covered_by(self, other: "Grid") -> np.ndarray:
+        """Which grid points get a value from another grid."""
+        return np.outer(*(share.sum(1) > COVERED for share in overlaps(other, self)))
+
+    def around(self, north: np.ndarray, east: np.ndarray) -> list[np.ndarray]:
+        """For bilinear interpolation: the two rows around some places, their weights, and the same for the columns."""
+        south, top, west, end = self.bounds()
+        beyond = (east - self.lon[0] + 1e-4) % 360 - 1e-4  # degrees east of the first column
+        low, high = (pole if abs(pole - x) < 1.01 * self.spacing[0] else x for pole, x in [(-90, south), (90, top)])
+        if (outside := (north < low - 1e-4) | (north > high + 1e-4) | (beyond > end - west + 1e-3)).any():
+            place, box = f"{north[outside][0]:g},{east[outside][0]:g}", f"{south:g} to {top:g} N, {west:g} to {end:g} E"
+            raise UserError(f"{place} is outside the forecast, which covers {box}")
+        row = np.interp(north, self.lat, np.arange(len(self.lat)))
+        column = (beyond / self.spacing[1]).clip(0, len(self.lon) - (end - west < 360))
+        found = []
+        for (share, first), size in zip(map(np.modf, (row, column)), self.shape, strict=True):
+            found += [np.add.outer([0, 1], first.astype(int)) % size, np.array([1 - share, share])]
+        return found
+
+    def bounds(self) -> Box:
+        """The box that its points span."""
+        round_globe = len(self.lon) * self.spacing[1] > 359.9
+        south, north = self.lat[[0, -1]].round(4).tolist() if self.cut else (-90, 90)
+        return plain_box(south, north, *(0, 360) if round_globe else self.lon[[0, -1]].round(4).tolist())
+
+    def part(self, box: Box) -> tuple["Grid", np.ndarray, np.ndarray]:
+        """The grid of the points in a box, and its rows and columns in this one."""
+        inside = self.inside(box)
+        rows, columns = np.flatnonzero(inside.any(1)), np.flatnonzero(inside.any(0))
+        if min(len(rows), len(columns)) < 2:
+            raise UserError(f"--region holds under two rows or columns of the {self} grid; choose a larger one")
+        part, _, order = Grid.of(self.lat[rows], self.lon[columns], "--region")
+        lon = self.lon[columns[order]]
+        return Grid(part.lat, lon - 360 * (lon > lon[-1]), part.cut), rows, columns[order]  # -30 to 30, over Greenwich
+
+
+def overlaps(source: Grid, target: Grid) -> list[np.ndarray]:
+    """The share of each new row that lies in each old one, and the same for the columns."""
+
+    def shared(old: np.ndarray, new: np.ndarray) -> np.ndarray:  # from the cells' edges
+        overlap = np.minimum(new[1:, None], old[1:]) - np.maximum(new[:-1, None], old[:-1])
+        return np.where(overlap > 1e-3 * np.diff(old), overlap, 0) / np.diff(new)[:, None]  # less is rounding
+
+    old, new = (g.lon[0] + (np.arange(len(g.lon) + 1) - 0.5) * g.spacing[1] for g in (source, target))
+    return [shared(source.edges(), target.edges()), np.sum([shared(old + lap, new) for lap in (-360, 0, 360)], 0)]
+
+
+@lru_cache(8)
+def regridder(source: Grid, target: Grid) -> Callable[[np.ndarray], np.ndarray]:
+    """Conservative regridding: a new cell is the mean of the old ones, weighted by the area that they share.
+
+    Cells that a cut grid does not cover are NaN.
+    """
+    if source.matches(target):
+        return lambda values: values
+    rows, columns = (x / np.where(x.sum(1) > COVERED, x.sum(1), np.nan)[:, None] for x in overlaps(source, target))
+
+    def regrid(values: np.ndarray) -> np.ndarray:
+        if np.isfinite(values).all():
+            return (rows @ values @ columns.T).astype(np.float32)
+        share = rows @ ~np.isnan(values) @ columns.T  # a cell that is mostly holes is one
+        return (rows @ np.nan_to_num(values) @ columns.T / np.where(share > 0.499, share, np.nan)).astype(np.float32)
+
+    return regrid
 
 
 def legendre(degree: int, mu: np.ndarray) -> np.ndarray:

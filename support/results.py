@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.scores import write_csv
+from formats.scores import Reference, write_csv
+from support.errors import listed
 from support.files import atomic, in_turn, scratch, sweep
 from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
@@ -40,12 +41,16 @@ def printed(scores: xr.Dataset) -> xr.Dataset:
 
 def score_table(scores: xr.Dataset, metric: str) -> str:
     names = [n for n in scores.model.values if metric == "rmse" or scores[metric].sel(model=n).notnull().any()]
-    rows: list[Row] = []
+    most = scores.starts_scored.max("channel")
+    rows: list[Row] = [("starts", map(str, most.values))]
     for channel in scores.shown.values:
         own = scores.sel(channel=channel)
         truth = f"mean {own.truth_mean.values[0]:.6g}, standard deviation {own.truth_std.values[0]:.5g}"
         rows.append((f"{channel} in {own['units'].item()} (truth: {truth})", []))
         rows += [(f"  {name}", [f"{x:.5g}" for x in own[metric].sel(model=name).values]) for name in names]
+        rows += [("  starts", map(str, own.starts_scored.values))] if (own.starts_scored < most).any() else []
+        if (own.area_scored < 1 - 1e-9).any():
+            rows.append(("  points", [f"{np.floor(1e4 * x + 1e-6) / 100:.2f}%" for x in own.area_scored.values]))
     title = marked(f"{scores.region.item()} {metric.upper()}", scores.synthetic)
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values)
 
@@ -60,7 +65,10 @@ def difference_table(scores: xr.Dataset) -> str:
             cells = [f"{x:+.3g}" for x in own.difference.values]
             if "difference_high" in own:
                 margins = (own.difference_high - own.difference).values
-                cells = [f"{cell} ± {margin:.2g}" for cell, margin in zip(cells, margins, strict=True)]
+                cells = [
+                    f"{cell} ± {margin:.2g}" if margin >= 0 else cell
+                    for cell, margin in zip(cells, margins, strict=True)
+                ]
             rows.append((f"  {name}", cells))
     title = f"{scores.region.item()} RMSE less that of {first}\n"
     if "difference_high" in scores:
@@ -72,6 +80,29 @@ def difference_table(scores: xr.Dataset) -> str:
             f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
         )
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
+
+
+def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset) -> xr.DataArray:
+    """A `comparison`, with NaN where either side lacks starts that the other has: by persistence, or else by count."""
+    region = reported_region(scores)
+    rmse, own = xr.align(rmse, scores.sel(region=region, model="persistence", drop=True))
+    same = (own.starts_scored >= 0.95 * scores.sizes["start"]).values
+    for i, j in np.ndindex(same.shape):
+        key = own.variable_name.values[i], np.nan_to_num(own.level.values[i]) or None, region, own.lead_hours.values[j]
+        if theirs := reference.persistence.get(key):
+            same[i, j] = abs(own.rmse.values[i, j] / theirs - 1) < 5e-3
+    if not same.all():
+        leads = listed(own.lead_hours.values[~same.all(0)].tolist())
+        print(f"skill is left out at {leads} h, where the reference has other starts")
+    return rmse.where(same)
+
+
+def add_skill(scores: xr.Dataset, name: str, rmse: xr.DataArray) -> None:
+    """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's RMSE."""
+    scores["reference_rmse"], region = rmse, reported_region(scores)
+    ratio = scores.rmse.sel(region=region, drop=True) / rmse
+    scores["skill"] = (1 - ratio).mean("channel", skipna=False)
+    scores.attrs.update(reference=name, skill_region=region, skill_channels=" ".join(rmse.channel.values))
 
 
 def skill_table(scores: xr.Dataset) -> str:

@@ -31,18 +31,20 @@ def bootstrap_weights(starts: int) -> np.ndarray:
 def differences(mse: xr.DataArray) -> dict[str, xr.DataArray]:
     """Each model's RMSE less the first's, from their mean squared errors by start; and the ends of its 95% interval.
 
-    The bootstrap is paired: all models get the same resampled starts.
+    The bootstrap is paired: all models get the same resampled starts. NaN is a start that was not scored.
     """
     mse = mse.drop_sel(model=list(BASELINES), errors="ignore")
     if mse.sizes["model"] < 2:
         return {}
 
     def difference(mean: xr.DataArray) -> xr.DataArray:
-        return mean[dict(model=slice(1, None))] ** 0.5 - mean.isel(model=0, drop=True) ** 0.5
+        rmse = mean.where(mean < np.inf) ** 0.5
+        return rmse[dict(model=slice(1, None))] - rmse.isel(model=0, drop=True)
 
-    result = difference(mse.mean("start", skipna=False))
+    result, scored = difference(mse.mean("start")), mse.isel(model=0, drop=True).notnull()
     if mse.sizes["start"] < FEWEST_STARTS:
         return dict(difference=result)
     weights = xr.DataArray(bootstrap_weights(mse.sizes["start"]), dims=("resample", "start"))
-    margin = STUDENT_T * difference(xr.dot(mse, weights, optimize=True)).std("resample", skipna=False)
+    means = xr.dot(mse.fillna(0), weights, optimize=True) / xr.dot(scored, weights, optimize=True)
+    margin = STUDENT_T * difference(means).std("resample", skipna=False).where(scored.sum("start") >= FEWEST_STARTS)
     return dict(difference=result, difference_low=result - margin, difference_high=result + margin)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from support.errors import UserError, listed
 
 SYNTHETIC = "SYNTHETIC: a simulated toy planet, not weather"
@@ -53,7 +55,8 @@ HEADLINE = [
     ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
     ("mean_sea_level_pressure", None), ("10m_u_component_of_wind", None), ("10m_v_component_of_wind", None),
 ]  # fmt: skip
-PRECIPITATION = "total_precipitation_6hr", "cp", "lsp", "sf", "csf", "lsf"
+RAIN = "total_precipitation_6hr"
+PRECIPITATION = RAIN, "cp", "lsp", "sf", "csf", "lsf"
 ACCUMULATED = *PRECIPITATION, "e", "es", "pev", "ro", "sro", "ssro", "smlt", "ewss", "nsss"  # and all fluxes of energy
 NEVER_NEGATIVE = *PRECIPITATION, "specific_humidity", "relative_humidity"
 FEW = 12  # with no more channels than this, all are shown
@@ -79,6 +82,20 @@ class Channel(NamedTuple):
 
     def __str__(self) -> str:
         return self.name if self.level is None else f"{self.name} {self.level:g} hPa"
+
+
+def limits(channels: Sequence[Channel]) -> np.ndarray:
+    """The lowest and the highest value that each channel can have, as (2, C)."""
+    known = [VARIABLES.get(channel.name) for channel in channels]
+    return np.array([(x.low, x.high) if x else (-9e36, 9e36) for x in known]).T
+
+
+def specific_humidity(percent: np.ndarray, kelvin: np.ndarray, level: float) -> np.ndarray:
+    """From the IFS's relative humidity: over water above 0 °C, over ice below -23 °C, and a blend between."""
+    water, ice = (611.21 * np.exp(a * (kelvin - 273.16) / (kelvin - b)) for a, b in [(17.502, 32.19), (22.587, -0.7)])
+    liquid = ((kelvin - 250.16) / 23).clip(0, 1) ** 2
+    vapour = percent.clip(0) / 100 * (liquid * water + (1 - liquid) * ice)  # Pa
+    return 0.622 * vapour / (100 * level - 0.378 * vapour)
 
 
 def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
@@ -114,6 +131,15 @@ def labels(channels: Sequence[Channel]) -> list[str]:
         name = short if channel.level is None else f"{short}{channel.level:g}"
         names.append(f"{name}hPa" if channel.level and name in taken else name)
     return [name if names.count(name) == 1 else str(channel) for name, channel in zip(names, channels, strict=True)]
+
+
+def picked(channels: Sequence[Channel], asked: Sequence[str], purpose: str) -> list[int]:
+    """The channels that --vars names, by variable or as in z500."""
+    names = labels(channels)
+    picks = {word: [i for i, c in enumerate(channels) if word == names[i] or is_named(c.name, word)] for word in asked}
+    if lacking := [word for word in asked if not picks[word]]:
+        raise UserError(f"there is no {listed(lacking)} to {purpose}, only {listed(names, 20)}")
+    return list(dict.fromkeys(i for word in asked for i in picks[word]))
 
 
 def shown(channels: Sequence[Channel]) -> list[int]:

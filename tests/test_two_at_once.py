@@ -115,13 +115,13 @@ def test_two_writers_of_one_file_each_publish_their_own():
 def test_two_forecasts_to_one_name(out, trained, base_run, store, monkeypatch):
     write, file = forecast.write, out[6:] or "forecasts/2001-01-30T18.nc"
 
-    def then_another(*arguments):
-        write(*arguments)
+    def then_another(frames):
+        yield from frames
         monkeypatch.setattr(forecast, "write", write)
         run(forecast, base_run, store.path, "--lead-hours 12", out)
         assert xr.load_dataset(file).model == "base"
 
-    monkeypatch.setattr(forecast, "write", then_another)
+    monkeypatch.setattr(forecast, "write", lambda frames, *rest: write(then_another(frames), *rest))
     if out:
         run(forecast, trained, store.path, "--lead-hours 6", out)
     else:  # the default name is never overwritten

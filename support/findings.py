@@ -1,0 +1,93 @@
+"""What the truth shows of a forecast file: which time it is indexed by, wrong units, gaps and blow-ups."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from data import Store
+from formats.fields import check_values
+from formats.made import Made
+from support.errors import UserError, listed
+from support.grids import Grid
+from support.periods import STEP, dates, spread
+from support.variables import RAIN, Channel, is_accumulated, limits
+
+
+def settle_times(made: Made, store: Store) -> None:
+    """Where a file does not say if its `time` is the start or the valid time, see which the truth bears out."""
+    guess = max(field.timing.guess for field in made.fields if field.timing)
+    own = [c for c in made.channels() if c in store.channels and not is_accumulated(c.name, c.units)][:1]
+    if not guess or not own or not len(starts := np.intersect1d(made.starts, store.times)):
+        return
+    column, errors = store.channels.index(own[0]), []  # each map's lead, and its error as it is read and otherwise
+    for start in spread(starts, 8).tolist():
+        leads = sorted(made.held[start])[:4]
+        for lead, frame in zip(leads, made.run(start, 0, leads, own, store.grid), strict=True):
+            times = start + STEP * lead * np.array([1, 2 if guess == "valid" else 0])
+            if np.isin(times, store.times).all():
+                truths = np.stack([store.read_map(row, column) for row in np.searchsorted(store.times, times)])
+                square = np.ma.masked_invalid(truths.astype(float) - frame.ravel()) ** 2
+                errors.append([lead, *np.sqrt(square.mean(1)).filled(np.nan)])
+    table = np.reshape(errors, (-1, 3))
+    lead, error, other = table[np.isfinite(table).all(1)].T
+    if not len(lead) or (other < error / 2).mean() <= 0.5:
+        return
+    if guess == "valid":  # no forecast fits later weather better than its own, so these times are starts
+        for field in made.fields:
+            if (when := field.timing) and when.guess == guess:
+                field.timing = replace(when, starts=when.times, times=2 * when.times - when.starts)
+        made.index()
+        return
+    # Persistence fits its start too, but no worse as its lead grows, and it is not padded.
+    if len(lead) < len(table) or other[lead == lead.max()].mean() > 1.2 * other[lead == lead.min()].mean():
+        raise UserError(
+            f"{made.path} fits the weather at its `time`, not a lead later, so that may be the valid time; "
+            "rename it valid_time or, if it is the start, init_time"
+        )
+
+
+class Findings:
+    """What one forecast's files turn out to hold, as they are scored."""
+
+    def __init__(self) -> None:
+        self.checked: set[Channel] = set()  # for their units
+        self.lacking: dict[Channel, list[tuple[int, int]]] = defaultdict(list)  # the start and lead of missing maps
+        self.wild: dict[int, tuple[int, Channel]] = {}  # by start: where a run first leaves the physical range
+
+    def watch(
+        self, made: Made, starts: np.ndarray, leads: Sequence[int], channels: Sequence[Channel], grid: Grid
+    ) -> Iterator[np.ndarray]:
+        """`Made.read`. What turns NaN in a run that has left the physical range is no gap, and becomes inf."""
+        (low, high), last = limits(channels), np.zeros(0)
+        for lead, frames in zip(leads, made.read(starts, leads, channels, grid), strict=True):
+            for i, start in enumerate(starts.tolist()):
+                if start in self.wild and lead in made.held[start]:
+                    frames[i, np.isnan(frames[i]) & ~np.isnan(last[i])] = np.inf
+                least, most = np.fmin.reduce(frames[i], (2, 3)), np.fmax.reduce(frames[i], (2, 3))  # (members, C)
+                for column in np.flatnonzero(np.isnan(most).any(0)).tolist():
+                    self.lacking[channels[column]].append((start, lead))
+                for column in np.flatnonzero(np.isfinite(most[0])).tolist():
+                    self.check_units(made, frames[i, 0, column], channels[column])
+                if wild := np.flatnonzero(((least < low) | (most > high)).any(0)).tolist():
+                    self.wild.setdefault(start, (lead, channels[wild[0]]))
+            yield (last := frames)
+
+    def check_units(self, made: Made, values: np.ndarray, channel: Channel) -> None:
+        """Wrong units show in a channel's first map, and all over it. A run that blows up was right at first."""
+        if channel not in self.checked and not made.ours:
+            typical = np.nanquantile(values, 0.98 if channel.name == RAIN else 0.5)  # most of the world is dry
+            check_values(np.full((1, 1, 1, 1), typical), [channel], str(made.path))
+        self.checked.add(channel)
+
+    def notes(self, channels: Sequence[Channel]) -> list[str]:
+        notes = []
+        if gaps := sorted({gap for channel in channels for gap in self.lacking[channel]}):
+            (start, lead), names = gaps[0], listed([channel for channel in channels if self.lacking[channel]], 1)
+            notes.append(f"lacks {names} at {len(gaps)} of its times, first at {STEP * lead} h from {dates(start)}")
+        if self.wild:
+            start, (lead, channel) = min(self.wild.items(), key=lambda item: item[1][0])
+            where = f"{channel} at {STEP * lead} h from {dates(start)}"
+            notes.append(f"leaves the physical range in {len(self.wild)} of its runs, first with {where}")
+        return notes
