@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xarray as xr
 from torch import Tensor
 from tqdm import tqdm
@@ -33,7 +34,7 @@ from support.contest import Contest, Entries, arrange, default_batch, described,
 from support.cost import check_members, costs
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid
-from support.hardware import pick_device
+from support.hardware import pick_device, reuse_freed_memory
 from support.periods import STEP, Period, dates
 from support.results import RESULTS, add_skill, on_same_starts, report, save_scores
 from support.runs import newest_run, store_of
@@ -92,7 +93,7 @@ class Scorer:
         self.regions = {name: region for name, region in regions.items() if grid.inside(region).any()}
         inside = torch.tensor(np.stack([grid.inside(region) for region in self.regions.values()], -1), device=device)
         self.area = torch.tensor(grid.area(), device=device)
-        self.rows, self.columns = inside.any(1) * self.area, inside.any(0)  # (H, regions) and (W, regions)
+        self.rows, self.columns = inside.any(1) * self.area, inside.any(0).T.contiguous()  # (H, regions), (regions, W)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
             return torch.zeros(len(leads), *shape, dtype=dtype, device=device)
@@ -107,7 +108,7 @@ class Scorer:
 
     def total(self, maps: Tensor) -> Tensor:
         """(B, C, H, W) summed by area, as (B, C, regions). Only a row's sum is in the maps' own precision."""
-        return ((maps @ self.columns.to(maps.dtype)).double() * self.rows).sum(-2)
+        return (F.linear(maps, self.columns.to(maps.dtype)).double() * self.rows).sum(-2)
 
     def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, climate: Tensor | None) -> None:
         """Score a batch of starts at the lead with this index: each (B, members, C, H, W) against (B, C, H, W)."""
@@ -123,7 +124,7 @@ class Scorer:
             self.broken[lead, i] += 0 if whole else (members.isinf() & known[:, None]).flatten(1).any(1).sum()
             means = terms(members, truth, climate) | (shared if i == 0 else {})
             means = {name: self.total(x if whole else x.where(known, 0)) / area for name, x in means.items()}
-            for name, mean in (means | dict(share=area / self.rows.sum(0) / self.columns.sum(0))).items():
+            for name, mean in (means | dict(share=area / self.rows.sum(0) / self.columns.sum(1))).items():
                 self.sums[name][lead, i] += mean.where(scored, 0).sum(0)  # (C, regions)
                 self.counts[name][lead, i] += scored.sum(0)
             square = means["square"].nan_to_num(torch.inf, torch.inf).where(scored, torch.nan)
@@ -254,6 +255,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
+    reuse_freed_memory()
     paths = [path for path in args.checkpoints or [newest_run()] if path not in BASELINES]
     paths = list({Path(path).resolve(): path for path in paths}.values())
     entries = load_entries(paths)

@@ -316,7 +316,7 @@ class WeatherMaps:
         first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
         every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
         self.channels = {labels(every)[i]: every[i] for i in chosen(every, asked)}
-        self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds()
+        self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds(to_poles=True)
         if lead and lead not in self.hours:
             raise UserError(f"this forecast has {listed(self.hours[::-1])} h; change --lead-hours")
         self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))

@@ -1553,6 +1553,8 @@ def test_a_reference_from_other_dates_is_refused(name, trained):
 def test_a_references_units_are_converted():
     Path("table.csv").write_text("variable,level,lead_hours,rmse,units\nz,500,24,5,m\nmsl,,24,0.6,hPa\nt2m,,24,1,degC")
     assert list(read_reference(Path("table.csv"), None).rmse.values()) == pytest.approx([49.03325, 60, 1])
+    Path("table.csv").write_text("variable;level;lead_hours;rmse\nt2m;;24;1,125")
+    assert list(read_reference(Path("table.csv"), None).rmse.values()) == [1.125]
 
 
 def test_dates_that_a_model_trained_on_need_a_flag(trained):

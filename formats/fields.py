@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from formats.timing import Timing, not_an_analysis, timing, whole_hours
 from support.errors import TryLater, UserError, first_line, listed
-from support.grids import Grid
+from support.grids import REGIONS, Grid
 from support.periods import STEP
 from support.variables import GRAVITY, VARIABLES, Channel, is_accumulated, is_named
 
@@ -125,6 +125,12 @@ class Field:
     @property
     def hourly(self) -> bool:
         return self.summed == 1 and not self.timing
+
+    @property
+    def chunk(self) -> int:
+        """How many of a forecast's leads its file packs together."""
+        dims = self.timing.dims if self.timing else ()
+        return self.encoding.get("preferred_chunks", {}).get(dims[-1], 1) if dims else 1
 
     def runs(self, start: int, member: str) -> Iterator["Field"]:
         """What a forecast has of one run, along its valid times: like an analysis."""
@@ -375,9 +381,8 @@ def usable(found: Sequence[Field | Unusable], asked: Sequence[str] | None) -> li
 def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) -> tuple[Grid, dict[Any, Any]]:
     """The canonical grid, and the indices that bring a file's axes to it. An analysis must cover the globe."""
     grid, rows, columns = Grid.of(lat, lon, source)
-    south, north, west, east = grid.bounds()
-    if not forecast and (east - west < 360 or 90 - min(-south, north) > 1.01 * grid.spacing[0]):
-        extent = f"latitude {south:g} to {north:g}, longitude {west:g} to {east:g}"
+    if not forecast and (box := grid.bounds(to_poles=True)) != REGIONS["global"]:
+        extent = "latitude {:g} to {:g}, longitude {:g} to {:g}".format(*box)
         raise UserError(f"{source} is a regional crop ({extent}); the model needs the whole globe")
 
     def indexer(index: np.ndarray) -> Any:  # a slice reads much faster than a list

@@ -77,7 +77,7 @@ def parameter(message: Any) -> tuple[str, dict[str, Any]] | None:
     """A message's name and attributes, if ecCodes knows what it is. It has no name for WMO's plain rain."""
     attrs = dict(GRIB_stepType=message["stepType"])
     if message["paramId"]:
-        key = message["shortName"] if message["cfVarName"] == "unknown" else message["cfVarName"]
+        key = message["shortName"] if (name := message["cfVarName"]) == "unknown" else name
         return key, attrs | dict(units=message["units"], standard_name=message["cfName"])
     code = tuple(message.get(f"{key}:int") for key in ("discipline", "parameterCategory", "parameterNumber"))
     return ("tp", attrs | dict(units="kg m-2")) if code == PARAMETERS[RAIN][:3] else None
@@ -109,7 +109,9 @@ def open_grib(path: Path, source: str, forecast: bool) -> list[Field | Unusable]
             GRIDS[grid] = dict(latitude=lat[:, 0].copy(), longitude=lon[0].copy())
         origin = origin or dict(model=" ".join(filter(None, map(message.get, ("centre:str", "marsClass")))))
         begin = message["startStep:int"]
-        summed = 0 if variable[2] != "accum" else SINCE_START if forecast and not begin else end - begin
+        summed = (
+            0 if variable[2] != "accum" else SINCE_START if forecast and not (begin or 0 < end < STEP) else end - begin
+        )
         start = moment(message["dataDate"], message["dataTime"]) if forecast else 0
         row = start, moment(message["validityDate"], message["validityTime"]), message.get("number", 0)
         part, level = (str(message.get("expver", "1")), summed, grid), message["level:float"]

@@ -134,7 +134,8 @@ class Made:
                 held = dict(zip(hours[found[:, 0]].tolist(), maps[found], strict=True))
                 totals |= {(hour, column): x for hour, x in six_hourly(held, summed, self.ours).items()}
                 self.faults.setdefault(channel.name, "gives no totals over 6 hours")
-        size = max(1, BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape)))
+        most = BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape))
+        size = max(1, most // 5, *(min(field.chunk, most) for field in series))  # few, unless a file's chunks hold more
         for hours in np.split(STEP * np.array(leads), range(size, len(leads), size)):
             frames, found = read([field for field in series if not field.summed], channels, hours)
             for row, column in np.argwhere(~found).tolist():

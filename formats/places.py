@@ -62,14 +62,14 @@ def listed_places(path: Path) -> Iterator[tuple[str, ...]]:
     rows = list(read_table(path, columns, "name, latitude and longitude, once each"))
     if not rows:
         raise UserError(f"{path} lists no place")
-    return ((where, *(row[key] for key in columns(row) or ())) for where, row in rows)
+    return ((where, *(row[key] for key in columns(row) or ())) for where, row, _ in rows)
 
 
 def degrees(text: str, sides: str, where: str) -> float:
     """Of such as -12.05, 12,05 or 12.05° S."""
-    number, side = re.fullmatch(rf"(?is)(.*?)[\s°º]*([{sides}]?)", text).groups()  # type: ignore[union-attr]
-    value = to_number(number, where, large=False)
-    return math.nan if side and value < 0 else -value if side.upper() == sides[1] else value
+    number, side = re.fullmatch(rf"(?is)(.*?)[\s°º]*((?<![a-z])[{sides}])?", text).groups()  # type: ignore[union-attr]
+    value = to_number(number, where, decimal_comma=True)
+    return math.nan if side and value < 0 else -value if str(side).upper() == sides[1] else value
 
 
 def parse_places(words: Sequence[str]) -> Places:
@@ -87,6 +87,8 @@ def parse_places(words: Sequence[str]) -> Places:
             place = degrees(north, "NS", where), degrees(east, "EW", where)
             if not name or not on_globe(*place):
                 raise UserError(f"{where} needs a name, a LAT from -90 to 90 and a LON; south and west are negative")
+            if name.lower() in ("total", "grand total", "sum", "average"):
+                raise UserError(f"{where} is a spreadsheet's {name}, not a place; remove it")
             if "\N{REPLACEMENT CHARACTER}" in name:
                 raise UserError(f"{where} is not UTF-8; save the file as CSV UTF-8")
             if places.setdefault(name, place) != place:
@@ -97,7 +99,7 @@ def parse_places(words: Sequence[str]) -> Places:
 def read_values(path: Path) -> pd.DataFrame:
     """A table that forecast.py wrote for some places."""
     rows: list[dict[str, Any]] = []
-    for where, row in read_table(path, lambda header: {*header} >= {*COLUMNS}, ", ".join(COLUMNS)):
+    for where, row, _ in read_table(path, lambda header: {*header} >= {*COLUMNS}, ", ".join(COLUMNS)):
         if not row["place"] or not row["variable"] or "\N{REPLACEMENT CHARACTER}" in row["place"]:
             raise UserError(f"{where} has no place or variable, or is not UTF-8; write the file again")
         rows.append(row | {name: to_number(row[name], where) for name in row.keys() & {"level", "value", *QUANTILES}})

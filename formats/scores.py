@@ -128,18 +128,18 @@ def csv_records(path: Path) -> list[dict[str, Any]]:
         return {"variable", "level", "lead_hours"} <= {*names} and ("rmse" in names or "metric" in names)
 
     records, spellings = [], dict[str, str]()
-    for where, row in read_table(path, is_header, "variable, level, lead_hours and rmse"):
+    for where, row, delimiter in read_table(path, is_header, "variable, level, lead_hours and rmse"):
         if row.get("metric", "rmse").lower() != "rmse":
             continue
         model = ":".join(row[key] for key in ("model", "truth") if key in row) or path.stem
         name = next((name for name in VARIABLES if is_named(name, row["variable"])), row["variable"])
         upper = row["level"] and (name not in VARIABLES or VARIABLES[name].kind == "upper")
-        value = to_number(row.get("rmse", row.get("value", "")), where)
+        value = to_number(row.get("rmse", row.get("value", "")), where, delimiter == ";")
         record = dict(
             model=spellings.setdefault(model.lower(), model),
             variable=name,
             level=to_number(row["level"], where) if upper else None,
-            lead_hours=to_number(row["lead_hours"] or "?", where),
+            lead_hours=to_number(row["lead_hours"], where),
             metric=row.get("metric"),
             region=row.get("region", "global").lower(),
             value=in_si(value, name, row.get("units") or row.get("unit"), where),

@@ -1,14 +1,17 @@
 """CSV as spreadsheets save it, in and out."""
 
 import csv
+import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from support.errors import UserError
 
 FORMULA = "=+-@\t\r'"  # what a spreadsheet would run, and the mark that stops it
+Row = tuple[str, dict[str, str], str]  # where it is, its cells by their columns' names in snake case, and the delimiter
 
 
 def as_text(cell: str) -> str:
@@ -16,11 +19,9 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell[:1] in FORMULA else cell
 
 
-def read_table(
-    path: Path, is_header: Callable[[list[str]], object], columns: str
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row that is not empty, by its columns' names in snake case; and where it is, for a message."""
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines(keepends=True)
+def read_table(path: Path, is_header: Callable[[list[str]], object], columns: str) -> Iterator[Row]:
+    """The rows under the header that are not empty. `columns` describes the header, for a file that has none."""
+    lines = io.StringIO(unicodedata.normalize("NFC", path.read_text("utf-8-sig", errors="replace"))).readlines()
     try:
         for skipped, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):  # a title may come first
             reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
@@ -30,21 +31,19 @@ def read_table(
             raise UserError(f"{path} needs to be a UTF-8 CSV with a row that names its columns: {columns}")
         for cells in reader:
             where = f"{path}, line {skipped + reader.line_num}"
-            cells = [re.sub(f"^'(?=[{re.escape(FORMULA)}\\d])", "", cell.strip()) for cell in cells]
+            cells = [re.sub(rf"^'(?=[{re.escape(FORMULA)}\d])|\0", "", cell).strip() for cell in cells]
             if any(cells[len(header) :]):
-                raise UserError(
-                    f"{where} has more cells than there are columns; put quotes round those with a {delimiter!r}"
-                )
+                raise UserError(f"{where} has more cells than there are columns; quote those that hold {delimiter!r}")
             if any(cells):
-                yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+                yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")), delimiter
     except csv.Error as error:
         raise UserError(f"{path} is not a CSV ({error}); is a quote left open?") from None
 
 
-def to_number(text: str, where: str, large: bool = True) -> float:
-    """With a decimal point or comma; NaN if it is empty. In a `large` number, a comma may mark thousands."""
+def to_number(text: str, where: str, decimal_comma: bool = False) -> float:
+    """NaN if it is empty. A comma marks decimals; unless that is known, one that could mark thousands is refused."""
     text = text.replace("\N{MINUS SIGN}", "-")
-    if large and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
+    if not decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
         raise UserError(f"{where}: the comma in {text} may mark decimals or thousands; write it with a point")
     try:
         return float(text.replace(",", ".") or "nan")

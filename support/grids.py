@@ -131,10 +131,9 @@ class Grid:
 
     def around(self, north: np.ndarray, east: np.ndarray) -> list[np.ndarray]:
         """For bilinear interpolation: the two rows around some places, their weights, and the same for the columns."""
-        south, top, west, end = self.bounds()
+        south, top, west, end = self.bounds(to_poles=True)
         beyond = (east - self.lon[0] + 1e-4) % 360 - 1e-4  # degrees east of the first column
-        low, high = (pole if abs(pole - x) < 1.01 * self.spacing[0] else x for pole, x in [(-90, south), (90, top)])
-        if (outside := (north < low - 1e-4) | (north > high + 1e-4) | (beyond > end - west + 1e-3)).any():
+        if (outside := (north < south - 1e-4) | (north > top + 1e-4) | (beyond > end - west + 1e-3)).any():
             place, box = f"{north[outside][0]:g},{east[outside][0]:g}", f"{south:g} to {top:g} N, {west:g} to {end:g} E"
             raise UserError(f"{place} is outside the forecast, which covers {box}")
         row = np.interp(north, self.lat, np.arange(len(self.lat)))
@@ -144,10 +143,12 @@ class Grid:
             found += [np.add.outer([0, 1], first.astype(int)) % size, np.array([1 - share, share])]
         return found
 
-    def bounds(self) -> Box:
-        """The box that its points span."""
+    def bounds(self, to_poles: bool = False) -> Box:
+        """The box that its points span. `to_poles` takes in a pole that would be its next row."""
+        reach = 1.01 * self.spacing[0] * to_poles if self.cut else 180
+        south = -90 if self.lat[0] - reach < -90 else self.lat[0].round(4).item()
+        north = 90 if self.lat[-1] + reach > 90 else self.lat[-1].round(4).item()
         round_globe = len(self.lon) * self.spacing[1] > 359.9
-        south, north = self.lat[[0, -1]].round(4).tolist() if self.cut else (-90, 90)
         return plain_box(south, north, *(0, 360) if round_globe else self.lon[[0, -1]].round(4).tolist())
 
     def part(self, box: Box) -> tuple["Grid", np.ndarray, np.ndarray]:

@@ -90,7 +90,8 @@ def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset)
     for i, j in np.ndindex(same.shape):
         key = own.variable_name.values[i], np.nan_to_num(own.level.values[i]) or None, region, own.lead_hours.values[j]
         if theirs := reference.persistence.get(key):
-            same[i, j] = abs(own.rmse.values[i, j] / theirs - 1) < 5e-3
+            some_points = own.area_scored.values[i, j] < 0.9999  # such as a pole's, which the reference may have
+            same[i, j] = abs(own.rmse.values[i, j] / theirs - 1) < (5e-3 if some_points else 1e-4)
     if not same.all():
         leads = listed(own.lead_hours.values[~same.all(0)].tolist())
         print(f"skill is left out at {leads} h, where the reference has other starts")

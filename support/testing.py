@@ -333,14 +333,27 @@ def serve(monkeypatch):
         server.server_close()
 
 
-def publish(folder, dataset, leave_out=()):
-    """Write each time as a run of ECMWF's open data: GRIB 2 from 180 E with CCSDS packing, and its index."""
+def grib_message(field, start, sample="GRIB2", **keys):
+    """A global map as ECMWF's open data has it: GRIB 2 from the north and from 180 E, with CCSDS packing."""
     import eccodes
 
-    rows, columns = dataset.sizes["latitude"], dataset.sizes["longitude"]
-    grid = dict(Ni=columns, Nj=rows, latitudeOfFirstGridPointInDegrees=90, latitudeOfLastGridPointInDegrees=-90)
-    grid |= dict(longitudeOfFirstGridPointInDegrees=180, longitudeOfLastGridPointInDegrees=180 - 360 / columns)
-    grid |= dict(iDirectionIncrementInDegrees=360 / columns, jDirectionIncrementInDegrees=180 / (rows - 1))
+    (rows, columns), when = field.transpose("latitude", ...).shape, np.datetime64(start, "h").item()
+    keys = dict(tablesVersion=32, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour) | keys
+    keys |= dict(Ni=columns, Nj=rows, latitudeOfFirstGridPointInDegrees=90, latitudeOfLastGridPointInDegrees=-90)
+    keys |= dict(longitudeOfFirstGridPointInDegrees=180, longitudeOfLastGridPointInDegrees=180 - 360 / columns)
+    keys |= dict(iDirectionIncrementInDegrees=360 / columns, jDirectionIncrementInDegrees=180 / (rows - 1))
+    message = eccodes.codes_grib_new_from_samples(sample)
+    for key, value in (keys | dict(packingType="grid_ccsds", bitsPerValue=16)).items():
+        eccodes.codes_set(message, key, value)
+    values = field.transpose("latitude", ...).values[::-1]
+    eccodes.codes_set_values(message, np.roll(values, columns // 2, 1).astype(float).ravel())
+    contents = eccodes.codes_get_message(message)
+    eccodes.codes_release(message)
+    return contents
+
+
+def publish(folder, dataset, leave_out=()):
+    """Write each time as a run of ECMWF's open data, with its index."""
     for when in dataset.time.values.astype("datetime64[h]").tolist():
         stream = "scda" if when.hour % 12 and f"{when:%F}" < "2026-05-12" else "oper"
         file = Path(folder, f"{when:%Y%m%d/%H}z/ifs/0p25/{stream}/{when:%Y%m%d%H}0000-0h-{stream}-fc.grib2")
@@ -350,19 +363,9 @@ def publish(folder, dataset, leave_out=()):
                 if name not in dataset or short in leave_out:
                     continue
                 for level in dataset.level.values.tolist() if "level" in dataset[name].dims else [None]:
-                    field = dataset[name].sel(time=when, **dict(level=level) if level else {})
-                    values = field.transpose("latitude", ...).values[::-1] / (9.80665 if short == "gh" else 1)
-                    message = eccodes.codes_grib_new_from_samples(f"regular_ll_{'pl' if level else 'sfc'}_grib2")
-                    keys = dict(shortName=short, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour)
-                    keys |= (
-                        grid | dict(packingType="grid_ccsds", bitsPerValue=16) | (dict(level=level) if level else {})
-                    )
-                    for key, value in keys.items():
-                        eccodes.codes_set(message, key, value)
-                    eccodes.codes_set_values(message, np.roll(values, columns // 2, 1).astype(float).ravel())
-                    entry = dict(
-                        type="fc", step="0", param=short, levtype="pl" if level else "sfc", _offset=grib.tell()
-                    )
-                    entry |= dict(_length=grib.write(eccodes.codes_get_message(message)))
+                    own, kind = dict(level=level) if level else {}, "pl" if level else "sfc"
+                    field = dataset[name].sel(time=when, **own) / (9.80665 if short == "gh" else 1)
+                    entry = dict(type="fc", step="0", param=short, levtype=kind, _offset=grib.tell())
+                    message = grib_message(field, when, f"regular_ll_{kind}_grib2", shortName=short, **own)
+                    entry |= dict(_length=grib.write(message))
                     print(json.dumps(entry | (dict(levelist=str(level)) if level else {})), file=index)
-                    eccodes.codes_release(message)
