@@ -28,18 +28,18 @@ from data import DEFAULT_STORE, Store
 from formats.made import Made
 from formats.scores import check_comparable, comparison, read_reference
 from model import Forecaster, ensemble_size
+from support.caveats import described
 from support.cli import COUNT, Parser, command, inference_flags, lead_hours
 from support.climatology import Climatology, climatology_for
-from support.contest import Contest, Entries, arrange, default_batch, described, load_entries, without_blanks
+from support.contest import Contest, Entries, arrange, default_batch, load_entries
 from support.cost import check_members, costs
-from support.errors import UserError
 from support.grids import REGIONS, Box, Grid
 from support.hardware import pick_device, reuse_freed_memory
 from support.periods import STEP, Period, dates
-from support.results import RESULTS, add_skill, on_same_starts, report, save_scores
+from support.results import add_skill, on_same_starts, reference_file, report, save_scores
 from support.runs import newest_run, store_of
 from support.stats import differences, fair_crps
-from support.variables import BASELINES, Channel, labels, shown
+from support.variables import BASELINES, Channel, channel_coords, shown
 
 LESS_MEMORY = "ask for a smaller --batch-size, fewer --members or a shorter --lead-hours, or for one model at a time"
 
@@ -112,7 +112,8 @@ class Scorer:
 
     def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, climate: Tensor | None) -> None:
         """Score a batch of starts at the lead with this index: each (B, members, C, H, W) against (B, C, H, W)."""
-        starts, self.done[lead] = slice(self.done[lead], self.done[lead] + len(truth)), self.done[lead] + len(truth)
+        first = self.done[lead]
+        self.done[lead] += len(truth)
         whole = torch.stack([x.sum() for x in (truth, *forecasts)]).isfinite().all().item()  # then no mask is needed
         known = truth.new_ones(1, 1, *self.grid.shape, dtype=torch.bool)
         for maps in () if whole else (truth[:, None], *forecasts):
@@ -128,7 +129,7 @@ class Scorer:
                 self.sums[name][lead, i] += mean.where(scored, 0).sum(0)  # (C, regions)
                 self.counts[name][lead, i] += scored.sum(0)
             square = means["square"].nan_to_num(torch.inf, torch.inf).where(scored, torch.nan)
-            self.mse[lead, i, starts] = square[:, self.shown].float().cpu().numpy()
+            self.mse[lead, i, first : self.done[lead]] = square[:, self.shown].float().cpu().numpy()
         known = known.expand_as(truth)[:, self.shown]
         self.add_maps(lead, [x[:, :, self.shown].mean(1) for x in forecasts], truth[:, self.shown], known)
 
@@ -151,18 +152,18 @@ class Scorer:
         counts = self.counts["share"][:, 0].cpu().numpy().astype(int)
         maps = (self.maps[:, :-1] / self.maps[:, -1:]).cpu().numpy()
         spectra = self.spectra.cpu().numpy() / counts.max(-1)[:, None, self.shown, None]
-        truth, truth_square = mean["truth"][:, 0], mean["truth_square"][:, 0]
-        place = "shown", "latitude", "longitude"
+        truth, truth_square, share = (mean[name][:, 0] for name in ("truth", "truth_square", "share"))
+        place, by_channel = ("shown", "latitude", "longitude"), ("lead_hours", "channel", "region")
         variables: dict[str, tuple] = {
             name: (("lead_hours", "model", "channel", "region"), values)
             for name, values in metrics.items()
             if name == "rmse" or not np.isnan(values).all()  # some need an ensemble, or a climatology
         }
         variables |= dict(
-            truth_mean=(("lead_hours", "channel", "region"), truth),
-            truth_std=(("lead_hours", "channel", "region"), np.sqrt((truth_square - truth**2).clip(0))),
-            starts_scored=(("lead_hours", "channel", "region"), counts),
-            area_scored=(("lead_hours", "channel", "region"), mean["share"][:, 0]),
+            truth_mean=(by_channel, truth),
+            truth_std=(by_channel, np.sqrt((truth_square - truth**2).clip(0))),
+            starts_scored=(by_channel, counts),
+            area_scored=(by_channel, share),
             non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
             mse=(("lead_hours", "model", "start", "shown", "region"), self.mse),
             bias_map=(("lead_hours", "model", *place), maps[:, :-1]),
@@ -170,14 +171,8 @@ class Scorer:
             spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
             truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )
-        names = np.array(labels(self.channels))
-        coords = dict(
+        coords = channel_coords(self.channels) | dict(
             model=self.names,
-            channel=names,
-            variable_name=("channel", [channel.name for channel in self.channels]),
-            level=("channel", [channel.level or np.nan for channel in self.channels]),
-            units=("channel", [channel.units for channel in self.channels]),
-            shown=names[self.shown],
             region=list(self.regions),
             lead_hours=STEP * np.array(self.leads),
             start=dates(self.starts).astype("datetime64[ns]"),
@@ -200,8 +195,8 @@ def forecasts(
         return (torch.from_numpy(frames).to(past.device) for frames in read)
     inputs = past[:, :, [store.channels.index(c) if c in entry.inputs else 0 for c in entry.channels]]
     frames = entry.ensemble(inputs, times, leads[-1], args.members if entry.design.is_ensemble else 1, args.seed)
+    frames = (entry.with_holes(frame.where(frame.isfinite(), torch.inf)) for frame in frames)  # only a hole is NaN
     own = [entry.channels.index(channel) for channel in channels]
-    frames = (entry.with_holes(frame.nan_to_num(torch.inf, torch.inf, -torch.inf)) for frame in frames)
     return (frame[:, :, own] for lead, frame in enumerate(frames, 1) if lead in leads)
 
 
@@ -228,7 +223,7 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
                 made.append(climatology.at(store.times[rows] + STEP * leads[i]).to(device)[:, None, columns])
                 climate = made[-1][:, 0] if climatology.gives_anomalies else None
             scorer.add(i, made, truth[:, columns], climate)
-    return without_blanks(scorer.dataset(), entries, contest)
+    return scorer.dataset()
 
 
 # ---- The command
@@ -267,9 +262,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = Path(paths[0]) if len(paths) == len(models) == 1 else Path()
     out = args.out or (run if run.is_dir() else run.parent) / "scores"
     if args.reference:  # read now, so that a fault in it shows before the long work
-        file = args.reference / "scores.nc" if args.reference.is_dir() else args.reference
-        if file.resolve() in [(out / name).resolve() for name in RESULTS]:
-            raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
+        file = reference_file(args.reference, out)
         reference = read_reference(file, args.reference_model, contest.regions.get("box", ()))
         persistence = score({}, replace(contest, leads=[1]), None, args)
         check_comparable(reference, store.grid, store.times[contest.starts], persistence)
@@ -278,12 +271,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for path, model in models.items():
         model.place(pick_device(args.device), args.precision, path)
     check_members(list(models.values()), args.members, min(args.batch_size, len(contest.starts)), LESS_MEMORY, True)
-    climatology = climatology_for(
-        store, contest.test, STEP * contest.leads[-1], args.train and Period.parse(args.train)
-    )
+    given = args.train and Period.parse(args.train)
+    climatology = climatology_for(store, contest.test, STEP * contest.leads[-1], given)
     cost = costs({name: entry for name, entry in entries.items() if isinstance(entry, Forecaster)})
-    scores = described(score(entries, contest, climatology, args), entries, contest, args.members)
-    scores.attrs.update(climatology.attributes() if climatology else dict(climatology="none"))
+    scores = described(score(entries, contest, climatology, args), entries, contest, climatology, args.members)
     scores.update(cost.reindex(model=scores.model))
     if args.reference:
         add_skill(scores, reference.name, on_same_starts(reference_rmse, reference, scores))

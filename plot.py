@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from formats.files import file_format
+from formats.files import file_format, is_zarr
 from formats.made import Made, is_made
 from formats.places import read_values
 from model import read_record
@@ -130,6 +130,8 @@ class ScorePictures:
         self.at_lead = scores.sel(lead_hours=self.lead)
         first, last = scores.start.values[[0, -1]].astype("datetime64[h]")
         starts = f"{scores.starts} starts, {first} to {last}" if first < last else f"start {first}"
+        if "starts_scored" in scores and (counts := scores.starts_scored.max("region")).min() < scores.starts:
+            starts += f", and as few as {counts.min().item()} at some leads"
         self.data = f"\n{scores.store}, {scores.grid}, {starts}" + (f"\n{SYNTHETIC}" if scores.synthetic else "")
         self.data += "".join(f"\n{line}" for line in caveats(scores))
 
@@ -309,9 +311,7 @@ class WeatherMaps:
         if start not in made.held:
             raise UserError(f"{made.path} has no forecast from {dates(start)}, only from {list_times(made.starts)}")
         if len(made.starts) > 1 and not when:
-            print(
-                f"drawing the first of {len(made.starts)} starts; --start picks another, up to {dates(made.starts[-1])}"
-            )
+            print(f"drawing the first of {len(made.starts)} starts; the last is --start {dates(made.starts[-1])}")
         grid, leads, every = made.grid, sorted(made.held[start]), made.channels()
         first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
         every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
@@ -322,24 +322,28 @@ class WeatherMaps:
         self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
         self.valid, self.members = dates(start + np.array(self.hours)), made.members if made.members > 1 else 0
         self.earth = made.attrs.get("synthetic") != "1"
-        self.heading = marked(
-            f"{made.attrs['model'] if made.ours else made.path.resolve().name}, from {title_time(dates(start))}",
-            not self.earth,
-        )
+        name = made.attrs.get("model", "Forecast") if made.ours else made.path.resolve().name
+        self.heading = marked(f"{name}, from {title_time(dates(start))}", not self.earth)
         if "ECMWF" in made.attrs.get("attribution", ""):
             self.heading += CREDIT
 
-        read = list(dict.fromkeys([*self.channels.values(), *(c for c in every if c.name == PRESSURE)]))
-        coords = dict(latitude=grid.lat, longitude=grid.lon)
-        means, spreads = [], []
-        for (frame,) in made.read(np.array([start]), leads, read, grid):
+        pressure = [channel for channel in every if channel.name == PRESSURE]
+        self.read(made, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
+        self.pressure = self.means[pressure[0]] if pressure else None
+
+    def read(self, made: Made, start: int, leads: Sequence[int], channels: Sequence[Channel]) -> None:
+        """Keep the members' mean and spread in the box, as (lead, latitude, longitude) in forecasters' units."""
+        coords, means, spreads = dict(latitude=made.grid.lat, longitude=made.grid.lon), [], []
+        for (frame,) in made.read(np.array([start]), leads, channels, made.grid):
             members = crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
             means.append(members.mean("number", skipna=False))
             spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []
-        mean, spread = xr.concat(means, "lead"), xr.concat(spreads or means[:1], "lead")
-        self.means = {c: look(c.name, c.units)(mean[:, i]) for i, c in enumerate(read)}
-        self.spreads = {c: look(c.name, c.units).scale * spread[:, i] for i, c in enumerate(read)}
-        self.pressure = next((self.means[channel] for channel in read if channel.name == PRESSURE), None)
+        self.means, self.spreads = {}, {}
+        for i, channel in enumerate(channels):
+            own = look(channel.name, channel.units)
+            self.means[channel] = own(xr.concat([maps[i] for maps in means], "lead"))
+            if self.members:
+                self.spreads[channel] = own.scale * xr.concat([maps[i] for maps in spreads], "lead")
 
     def title(self, name: str, step: int) -> str:
         return f"{name}, +{self.hours[step]} h: {title_time(self.valid[step])}"
@@ -496,7 +500,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             out = args.out or (runs[0] if len(runs) == 1 else Path()) / "plots"
             save(training(runs), out / "training", args.format)
         for i, path in enumerate(args.paths, 1):
-            out = path / "plots" if path.is_dir() else path.with_suffix("")
+            out = path / "plots" if path.is_dir() and not is_zarr(path) else path.with_suffix("")
+            out = out.with_name(f"{out.name}-plots") if out == path or out.is_file() else out
             if args.out:  # several inputs get a folder each
                 out = args.out / f"{i}-{path.resolve().stem}" if len(args.paths) > 1 else args.out
             if path in runs or (path / "model.pt").exists():

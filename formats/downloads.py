@@ -210,13 +210,14 @@ class OpenData:
         )
 
     def newest(self, is_done: Callable[[int], bool]) -> int | None:
-        """The latest fresh run that is done with, or whose file and index the server has. Nothing is fetched."""
+        """The latest fresh run that is done with, or whose index the server has. No field is fetched."""
         now = time.time() / 3600
         for when in range(int(now) // STEP * STEP, math.ceil(now - FRESH) - 1, -STEP):
             with suppress(NotPublished):
                 (url,) = self.client._get_urls(dict(date=dates(when).item(), step=0, type="fc")).urls
-                for file in () if is_done(when) else (url, url.removesuffix("grib2") + "index"):
-                    self.ask(when, lambda: self.client.session.head(file).raise_for_status())  # noqa: B023
+                index = url.removesuffix("grib2") + "index"
+                if not is_done(when):
+                    self.ask(when, lambda: self.client.session.get(index).raise_for_status())  # noqa: B023
                 return when
         return None
 

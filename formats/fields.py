@@ -30,7 +30,6 @@ AXES = {  # the names that they go by, where CF attributes do not tell
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon"),
 }
-GRID_AXES = "latitude", "longitude"
 ORIGIN = "model", "checkpoint", "trained_on", "source", "synthetic", "attribution"
 ALIASES = {  # other centres' names, and CF's for the same thing in other units
     "z": "gh hgt zg h geopotential_height", "t": "air ta", "q": "shum hus qv", "r": "rhum hur", "u": "uwnd ua",
@@ -126,12 +125,6 @@ class Field:
     def hourly(self) -> bool:
         return self.summed == 1 and not self.timing
 
-    @property
-    def chunk(self) -> int:
-        """How many of a forecast's leads its file packs together."""
-        dims = self.timing.dims if self.timing else ()
-        return self.encoding.get("preferred_chunks", {}).get(dims[-1], 1) if dims else 1
-
     def runs(self, start: int, member: str) -> Iterator["Field"]:
         """What a forecast has of one run, along its valid times: like an analysis."""
         when = self.timing
@@ -207,6 +200,7 @@ def canonical(
 ) -> list[Field | Unusable]:
     """Bring an analysis's or a forecast's gridded variables to WeatherBench's names, SI and the store's order."""
     when = timing(dataset, source) if forecast else None
+    dataset = dataset.squeeze("time") if when and dataset.sizes.get("time") == 1 else dataset
     small = {name: x for name, x in dataset.variables.items() if name in dataset.coords or x.ndim < 2}
     kinds = {name: axis_kind(name, small[name]) for name in sorted(small, key=lambda name: name not in dataset.coords)}
     coords = {axis: small[name] for name, axis in reversed(kinds.items()) if axis in ("time", "latitude", "longitude")}
@@ -228,8 +222,9 @@ def canonical(
     if not keys:
         raise UserError(f"{source} has no variable on its latitude-longitude grid")
     axis_of = {coord.dims[0]: axis for axis, coord in coords.items() if coord.ndim}
-    runs = when.dims if when else ()
-    axis_of |= {dim: "time" if dim == runs[-1] else f"axis {i}" for i, dim in enumerate(runs)}
+    time_axes = when.dims if when else coords["time"].dims if "time" in coords else None
+    if when:  # a run lies along the last
+        axis_of |= {dim: "time" if dim == when.dims[-1] else f"axis {i}" for i, dim in enumerate(when.dims)}
     grid, order = ordered_grid(coords["latitude"].values, coords["longitude"].values, source, forecast)
     named_levels = levels_in_names(dataset, keys) if when and "level" not in kinds.values() else {}
     times = whole_hours(coords["time"], source) if "time" in coords else None
@@ -240,10 +235,7 @@ def canonical(
     found: list[Field | Unusable] = []
     for key in keys:
         array, attrs = dataset[key].variable.to_base_variable(), dataset[key].attrs
-        array = array.isel({dim: 0 for dim in array.dims if when and dim == "time" and array.sizes[dim] == 1})
-        timeless = (
-            not {*runs} <= {*array.dims} if when else times is None or not {*coords["time"].dims} <= {*array.dims}
-        )
+        timeless = time_axes is None or not {*time_axes} <= {*array.dims}
         vertical = {  # its own vertical coordinates: an axis, or one that is a single value
             kind: small[name]
             for name, kind in kinds.items()
@@ -262,8 +254,7 @@ def canonical(
         array.dims = tuple("level" if dim in axis else axis_of.get(dim, dim) for dim in array.dims)
         array = array.isel(order | {d: 0 for d, n in array.sizes.items() if n == 1 and d not in (*AXES, versions)})
         summed = summed_hours(dataset, str(key), name, coords.get("time"), UNSAID if when else 1)
-        own_axes = versions, *axis_of.values()
-        why = unusable(array, kind, on_levels, vertical, own_axes, 0 if when else summed)
+        why = unusable(array, kind, on_levels, vertical, [versions, *axis_of.values()], 0 if when else summed)
         if when and (timeless or kind == "static"):
             why = "does not have the forecast's axes"
         if why:

@@ -11,11 +11,10 @@ import numpy as np
 import xarray as xr
 
 from formats import grib
-from formats.fields import GRID_AXES
 from formats.places import COLUMNS, QUANTILES, Places, interpolate
 from formats.tables import as_text
 from support.files import atomic
-from support.grids import Box, Grid
+from support.grids import GRID_AXES, Box, Grid
 from support.periods import STEP, dates
 from support.variables import VARIABLES, Channel
 
@@ -98,7 +97,7 @@ def netcdf_writer(path: Path, layout: Layout) -> Writer:
         part, i = layout.dataset(frame, lead), lead // STEP - 1
         if not i:
             encoding: dict[Any, Any] = {name: {"_FillValue": None} for name in part.coords}
-            for name, x in part.data_vars.items():  # higher levels take far longer, for 3% less
+            for name, x in part.data_vars.items():  # each map alone, so that a reader unpacks only what it needs
                 encoding[name] = dict(zlib=True, complevel=1, chunksizes=(*[1] * (x.ndim - 2), *layout.grid.shape))
             part.to_netcdf(path, engine="netcdf4", unlimited_dims=[LEAD], encoding=encoding)
             return

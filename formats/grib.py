@@ -108,10 +108,8 @@ def open_grib(path: Path, source: str, forecast: bool) -> list[Field | Unusable]
             lat, lon = (np.reshape(message[axis], (-1, message["Ni"])) for axis in ("latitudes", "longitudes"))
             GRIDS[grid] = dict(latitude=lat[:, 0].copy(), longitude=lon[0].copy())
         origin = origin or dict(model=" ".join(filter(None, map(message.get, ("centre:str", "marsClass")))))
-        begin = message["startStep:int"]
-        summed = (
-            0 if variable[2] != "accum" else SINCE_START if forecast and not (begin or 0 < end < STEP) else end - begin
-        )
+        summed = end - message["startStep:int"] if variable[2] == "accum" else 0
+        summed = SINCE_START if forecast and summed == end >= STEP else summed
         start = moment(message["dataDate"], message["dataTime"]) if forecast else 0
         row = start, moment(message["validityDate"], message["validityTime"]), message.get("number", 0)
         part, level = (str(message.get("expver", "1")), summed, grid), message["level:float"]

@@ -12,9 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from formats.fields import SINCE_START, UNSAID, Field, Unusable, attempt, conversion, keep_names
-from formats.files import is_weather, is_zarr, open_file, weather_files
+from formats.files import is_weather, open_file, weather_files
 from formats.frames import BLOCK_BYTES, Reader, is_running_total
-from formats.grib import own_attributes
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import STEP, Period
@@ -29,13 +28,13 @@ def is_made(path: Path) -> bool:
 
 
 def open_forecasts(path: Path, scratch: Path) -> list[Field | Unusable]:
-    """A folder's file that cannot be read is named and passed over. Our GRIB gives way to a netCDF of its name."""
+    """A folder's file that cannot be read is named and passed over. Another format gives way to netCDF of its name."""
     if path.suffix.lower() == ".csv":
         raise UserError(f"{path} holds places, and cannot be scored; write the forecast as netCDF or GRIB")
     files, found, errors = dict.fromkeys(weather_files(path)), [], []
     for file in tqdm(files, "open", unit="file", delay=2, disable=None):
         try:
-            if is_zarr(file) or file.with_suffix(".nc") not in files or not own_attributes(file):
+            if file.suffix == ".nc" or file.with_suffix(".nc") not in files:
                 found += attempt(str(file), partial(open_file, file, str(file), scratch, True, hold=file == path))
         except UserError as error:
             errors.append(str(error))
@@ -129,13 +128,16 @@ class Made:
             kinds = {field.summed for field in series if field.summed and field.name == channel.name}
             for summed in sorted(kinds, key=lambda hours: (hours == STEP, hours)):  # the plainest come last, and stay
                 own = [field for field in series if (field.name, field.summed) == (channel.name, summed)]
-                hours = np.unique(np.concatenate([np.asarray(field.times) - start for field in own]))
-                maps, found = read(own, [channel], hours := hours[hours >= 0])
+                hours = np.setdiff1d(np.concatenate([np.asarray(field.times) for field in own]), [-1]) - start
+                maps, found = read(own, [channel], hours)
                 held = dict(zip(hours[found[:, 0]].tolist(), maps[found], strict=True))
                 totals |= {(hour, column): x for hour, x in six_hourly(held, summed, self.ours).items()}
                 self.faults.setdefault(channel.name, "gives no totals over 6 hours")
         most = BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape))
-        size = max(1, most // 5, *(min(field.chunk, most) for field in series))  # few, unless a file's chunks hold more
+        chunks = [
+            x.encoding.get("preferred_chunks", {}).get(d, 1) for x in series if x.timing for d in x.timing.dims[-1:]
+        ]
+        size = max(1, most // 5, min(most, max(chunks, default=1)))  # few leads, unless a file packs more together
         for hours in np.split(STEP * np.array(leads), range(size, len(leads), size)):
             frames, found = read([field for field in series if not field.summed], channels, hours)
             for row, column in np.argwhere(~found).tolist():

@@ -11,10 +11,10 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from formats.fields import GRID_AXES, axis_kind
+from formats.fields import axis_kind
 from formats.tables import read_table, to_number
 from support.errors import UserError, first_line
-from support.grids import Grid
+from support.grids import GRID_AXES, Grid
 
 COLUMNS = ["place", "valid_time", "lead_hours", "variable", "level", "value", "units"]
 QUANTILES = {"q10": 0.1, "q25": 0.25, "q50": 0.5, "q75": 0.75, "q90": 0.9}
@@ -42,6 +42,8 @@ def interpolate(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any
     grid, rows, columns = Grid.of(lat.values, lon.values, "the forecast")
     row, row_weights, column, column_weights = grid.around(north, east)
     down, across = ("row", *place), ("column", *place)
+    if isinstance(forecast, xr.Dataset):  # not such as time bounds
+        forecast = forecast[[name for name, x in forecast.items() if {*lat.dims, *lon.dims} <= {*x.dims}]]
     corners = forecast.isel(
         {lat.dims[0]: xr.Variable(down, rows[row]), lon.dims[0]: xr.Variable(across, columns[column])}
     )

@@ -44,6 +44,8 @@ def roles(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
             role = "valid" if "valid" in str(x.attrs.get("long_name")).lower() else "time"
         if not role and name == "time" and (x.dtype.kind == "m" or re.fullmatch(r"\w+", x.attrs.get("units", ""))):
             role = "lead"
+        if role in ("start", "valid") and x.dtype.kind != "M":
+            continue
         if role and (role not in found or name in dataset.dims):
             found[role] = x
     for key in STARTS.split():
@@ -100,7 +102,7 @@ def timing(dataset: xr.Dataset, source: str) -> Timing:
         known[role] = time
     if len(known) < 2 and "stated" in found:
         known.setdefault("start", found["stated"].variable)
-    if len(known) < 2 or any(known[role].dtype.kind != "M" for role in known if role != "lead"):
+    if len(known) < 2:
         raise UserError(
             f"{source} is not a forecast, or does not say when it began: it needs two of a start "
             "(forecast_reference_time), a lead (forecast_period) and a valid_time"

@@ -1,6 +1,5 @@
 """What evaluate.py is asked: which models and forecast files, on which channels, starts, leads and regions."""
 
-import itertools
 import math
 import os
 import re
@@ -11,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import xarray as xr
 
 from data import Store
 from formats.files import SUFFIXES
@@ -22,7 +20,7 @@ from support.findings import Findings, settle_times
 from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.periods import STEP, Period, split, spread, within
 from support.runs import run_name
-from support.variables import BASELINES, Channel, is_accumulated, labels
+from support.variables import BASELINES, Channel, is_accumulated
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models' scores cover the same starts
 Entries = dict[str, Forecaster | Made]
@@ -209,49 +207,3 @@ def validation_contest(model: Forecaster, store: Store) -> Contest | None:
         if len(starts := store.find_samples(period, model.history, leads[-1], inside=False)):
             return Contest(store, period, store.channels, spread(starts, 32), leads, model.history)
     return None
-
-
-def caveat(entry: Forecaster | Made, contest: Contest, channels: Sequence[Channel]) -> str:
-    """What a reader of these scores must know."""
-    store, starts = contest.store, contest.starts
-    times = (store.times[starts, None] + STEP * np.array(contest.leads))[contest.has_truth(starts)]
-    notes = ["trained on these dates"] if within(times, trained_on(entry)).any() else []
-    if isinstance(entry, Made):
-        notes += contest.findings[entry].notes(channels)
-    else:
-        record = entry.record
-        if not record.finished:
-            notes.append(f"unfinished, at step {record.step:,} of {record.steps:,}")
-        if record.fingerprint and not store.holds(record.periods.train, record.fingerprint):
-            notes.append("trained on other data than this store holds")
-    return "; ".join(notes)
-
-
-def without_blanks(scores: xr.Dataset, entries: Entries, contest: Contest) -> xr.Dataset:
-    """Leave out, and name, the channels that some file turned out to have no values of."""
-    kept, why = scores.starts_scored.any(["region", "lead_hours"]), {}
-    files = {name: entry for name, entry in entries.items() if isinstance(entry, Made)}
-    for channel in itertools.compress(contest.channels, ~kept.values) if files else ():
-        name = max(files, key=lambda name: len(contest.findings[files[name]].lacking[channel]))
-        why[channel] = f"in {name} it {files[name].faults.get(channel.name, 'has no values')}"
-    name_left_out(why)
-    if entries and not kept.any():
-        raise UserError(f"these forecasts and {contest.store.path} have no values in common")
-    return scores.isel(channel=kept.values, shown=kept.sel(channel=scores.shown).values) if entries else scores
-
-
-def described(scores: xr.Dataset, entries: Entries, contest: Contest, members: int) -> xr.Dataset:
-    """With what was scored, and on what."""
-    store, names = contest.store, scores.model.values.tolist()
-    kept = [c for c, label in zip(contest.channels, labels(contest.channels), strict=True) if label in scores.channel]
-    sizes = {
-        n: x.members if isinstance(x, Made) else members if x.design.is_ensemble else 1 for n, x in entries.items()
-    }
-    scores["ensemble_size"] = "model", [sizes.get(name, 1) for name in names]
-    scores["caveat"] = "model", [caveat(entries[name], contest, kept) if name in entries else "" for name in names]
-    for channel, values in zip(store.statics, store.static, strict=True):
-        if channel.name == "land_sea_mask":
-            scores[channel.name] = ("latitude", "longitude"), values
-    scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))
-    scores.attrs.update(test_period=str(contest.test), starts=len(contest.starts), members=max([1, *sizes.values()]))
-    return scores.assign_attrs(box=" ".join(map(str, contest.regions.get("box", ()))))

@@ -52,7 +52,7 @@ class Findings:
     """What one forecast's files turn out to hold, as they are scored."""
 
     def __init__(self) -> None:
-        self.checked: set[Channel] = set()  # for their units
+        self.checked: set[tuple[str, Channel]] = set()  # for their units, in each start's first file
         self.lacking: dict[Channel, list[tuple[int, int]]] = defaultdict(list)  # the start and lead of missing maps
         self.wild: dict[int, tuple[int, Channel]] = {}  # by start: where a run first leaves the physical range
 
@@ -69,17 +69,18 @@ class Findings:
                 for column in np.flatnonzero(np.isnan(most).any(0)).tolist():
                     self.lacking[channels[column]].append((start, lead))
                 for column in np.flatnonzero(np.isfinite(most[0])).tolist():
-                    self.check_units(made, frames[i, 0, column], channels[column])
+                    self.check_units(made, start, frames[i, 0, column], channels[column])
                 if wild := np.flatnonzero(((least < low) | (most > high)).any(0)).tolist():
                     self.wild.setdefault(start, (lead, channels[wild[0]]))
             yield (last := frames)
 
-    def check_units(self, made: Made, values: np.ndarray, channel: Channel) -> None:
+    def check_units(self, made: Made, start: int, values: np.ndarray, channel: Channel) -> None:
         """Wrong units show in a channel's first map, and all over it. A run that blows up was right at first."""
-        if channel not in self.checked and not made.ours:
+        source = next(field.source for field in made.by_start[start] if field.name == channel.name)
+        if (source, channel) not in self.checked and not made.ours:
             typical = np.nanquantile(values, 0.98 if channel.name == RAIN else 0.5)  # most of the world is dry
-            check_values(np.full((1, 1, 1, 1), typical), [channel], str(made.path))
-        self.checked.add(channel)
+            check_values(np.full((1, 1, 1, 1), typical), [channel], source)
+        self.checked.add((source, channel))
 
     def notes(self, channels: Sequence[Channel]) -> list[str]:
         notes = []

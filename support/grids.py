@@ -11,6 +11,7 @@ import numpy as np
 from support.errors import UserError
 
 Box = Sequence[float]  # south, north, west, east; bounds included
+GRID_AXES = "latitude", "longitude"
 REGIONS: dict[str, Box] = {
     "global": (-90, 90, 0, 360),
     "tropics": (-20, 20, 0, 360),
@@ -127,7 +128,7 @@ class Grid:
 
     def covered_by(self, other: "Grid") -> np.ndarray:
         """Which grid points get a value from another grid."""
-        return np.outer(*(share.sum(1) > COVERED for share in overlaps(other, self)))
+        return np.outer(*(share.sum(1) > COVERED for share in overlaps(other, self))) | other.matches(self)
 
     def around(self, north: np.ndarray, east: np.ndarray) -> list[np.ndarray]:
         """For bilinear interpolation: the two rows around some places, their weights, and the same for the columns."""

@@ -12,7 +12,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from formats.scores import Reference, write_csv
-from support.errors import listed
+from support.errors import UserError, listed
 from support.files import atomic, in_turn, scratch, sweep
 from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
@@ -80,6 +80,13 @@ def difference_table(scores: xr.Dataset) -> str:
             f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
         )
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
+
+
+def reference_file(path: Path, out: Path) -> Path:
+    file = path / "scores.nc" if path.is_dir() else path
+    if file.resolve() in [(out / name).resolve() for name in RESULTS]:
+        raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
+    return file
 
 
 def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset) -> xr.DataArray:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -148,6 +148,18 @@ def shown(channels: Sequence[Channel]) -> list[int]:
         return list(range(len(channels)))
     headline = [i for key in HEADLINE for i, channel in enumerate(channels) if (channel.name, channel.level) == key]
     return headline or list(range(FEW))
+
+
+def channel_coords(channels: Sequence[Channel]) -> dict[str, Any]:
+    """What a dataset of scores says of its channels."""
+    names = np.array(labels(channels))
+    return dict(
+        channel=names,
+        variable_name=("channel", [channel.name for channel in channels]),
+        level=("channel", [channel.level or np.nan for channel in channels]),
+        units=("channel", [channel.units for channel in channels]),
+        shown=names[shown(channels)],
+    )
 
 
 def marked(text: str, synthetic: bool) -> str:

@@ -141,6 +141,7 @@ LAYOUTS = {
     "mislabelled running rain": lambda x: running(x),
     "cp in kg m-2": lambda x: x.assign(cp=(1000 * x.cp).assign_attrs(units="kg m**-2")),
     "no pole": lambda x: x.isel(latitude=slice(None, 0, -1)),
+    "with time bounds": lambda x: x.assign(time_bnds=x.time.expand_dims(bounds=2)),
     "with static fields": lambda x: x.assign(lsm=weather().land_sea_mask.expand_dims(time=x.time)),
 }
 
@@ -169,6 +170,7 @@ def test_persistence_from_a_file_is_not_taken_for_valid_times(analyses):
         (lambda x: with_lead(x, "step", [1, 2, 3, 4]), "how long its step is"),
         (lambda x: x.assign({MSL: (x[MSL] / 100).assign_attrs(units="Pa")}), "pressure runs from.*units"),
         (lambda x: x.assign({RAIN: (x[RAIN] * 1000).drop_attrs()}), "precipitation_6hr runs from.*units"),
+        (lambda x: [x.isel(time=0), x.isel(time=1).assign({T2M: x[T2M][1] - 273})], "1.nc: 2m_temperature runs from"),
         (lambda x: x.isel(latitude=slice(None, None, 2)), "coarser"),
         (lambda x: [x, x.assign({MSL: x[MSL] + 9})], "disagree"),
     ],
@@ -338,7 +340,7 @@ def test_our_grib_scores_as_our_netcdf_and_knows_its_model(folder, wet, request)
         run(data, "out/2001-01-10T00.grib2 --out store")
 
 
-@pytest.mark.parametrize("layout", ["no pole", "from 180 W", "z500", "a start and valid times", "tp since the start"])
+@pytest.mark.parametrize("layout", ["no pole", "from 180 W", "z500", "with time bounds", "tp since the start"])
 def test_other_layouts_are_drawn_and_read_at_places(layout, monkeypatch):
     made = theirs()
     path = write_files(LAYOUTS[layout](made), Path("made")) / "0.nc"

@@ -128,7 +128,7 @@ def test_exit_codes_and_plain_lines(trained, serve):
     assert morning()[0] == 0 and len(os.listdir("out")) == 3
     server.requests.clear()
     assert morning(run=Path("gone")) == (0, f"nothing new: the forecast from {dates(now - 6)} UTC is there already")
-    assert not server.requests.total()
+    assert server.requests.keys() == {"index"}
 
 
 TOWNS = {"São Paulo, SP": (-23.55, -46.633), "'s-Hertogenbosch": (51.7, 5.3), "NA": (0, 179)}
