@@ -188,8 +188,8 @@ def frames(model: Forecaster, initial: Initial, hours: int, members: int, seed: 
     low, high = torch.tensor(limits(model.channels)[..., None, None], dtype=torch.float32, device=model.device)
     rollout = model.ensemble(past, np.array([start]), hours // STEP, members, seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
-        if (wild := ~((low <= frame) & (frame <= high) | holes)).any():
-            place = tuple(wild.nonzero()[0].tolist())
+        if not (sound := (low <= frame) & (frame <= high) | holes).all():
+            place = tuple((~sound).nonzero()[0].tolist())
             channel, shorter = model.channels[place[1]], f"ask for --lead-hours {lead - STEP}, or " * (lead > STEP)
             raise UserError(
                 f"the forecast blows up at {lead} h, where {channel} is {frame[place]:.6g} {channel.units}, outside "

@@ -20,6 +20,7 @@ ROLES = dict(
     valid="valid_time datetime",
 )
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names.split()}
+DURATION = r"d|days?|h|hrs?|hours?|min(utes?)?|s|(milli|micro|nano)?seconds?"
 FORECAST = "holds forecast steps, so it is a forecast; use analyses here, and give forecasts to evaluate.py"
 
 
@@ -42,15 +43,16 @@ def roles(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
         role = ROLE_OF.get(str(x.attrs.get("standard_name"))) or ROLE_OF.get(str(name).lower())
         if not role and name in dataset.coords and x.dtype.kind == "M":
             role = "valid" if "valid" in str(x.attrs.get("long_name")).lower() else "time"
-        if not role and name == "time" and (x.dtype.kind == "m" or re.fullmatch(r"\w+", x.attrs.get("units", ""))):
-            role = "lead"
+        is_duration = x.dtype.kind == "m" or re.fullmatch(DURATION, str(x.attrs.get("units")).lower())
+        role = role or ("lead" if is_duration and (name in dataset.dims or name == "time") else None)
         if role in ("start", "valid") and x.dtype.kind != "M":
             continue
         if role and (role not in found or name in dataset.dims):
             found[role] = x
     for key in STARTS.split():
         if isinstance(text := dataset.attrs.get(key), str):
-            start = pd.to_datetime(text, errors="coerce", utc=True)
+            text = re.sub(r"^(\d{8})(\d\d)$", r"\1T\2", text.removesuffix(" UTC"))
+            start = pd.to_datetime(text, errors="coerce", utc=True, format="ISO8601")
             found |= {} if pd.isna(start) else {"stated": xr.DataArray(start.tz_localize(None))}
     return found
 

@@ -45,7 +45,7 @@ def described(
     scores: xr.Dataset, entries: Entries, contest: Contest, climatology: Climatology | None, members: int
 ) -> xr.Dataset:
     """The channels that have any score, with the scores' attributes and caveats."""
-    store, names, kept = contest.store, scores.model.values, scores.starts_scored.any(["region", "lead_hours"])
+    store, names, kept = contest.store, scores.model.values, (scores.area_scored > 0).any(["region", "lead_hours"])
     name_blanks(list(itertools.compress(contest.channels, ~kept.values)), entries, contest)
     channels = list(itertools.compress(contest.channels, kept.values))
     scores = scores.isel(channel=kept.values, shown=kept.sel(channel=scores.shown).values)

@@ -188,7 +188,7 @@ def arrange(entries: Entries, store: Store, args: Namespace) -> Contest:
     print(f"test: {test}, {len(starts)} starts, to {STEP * leads[-1]} h{left_out}")
     for name, entry in entries.items():
         if isinstance(entry, Made) and (others := len(entry.starts) - len(rows)) and not args.test:
-            print(f"{name} has {others} more starts, which {store.path} or another forecast lacks")
+            print(f"left out {others} of the starts of {name}, which {store.path} or another forecast lacks")
     return replace(contest, starts=starts, leads=leads)
 
 

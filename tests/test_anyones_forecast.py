@@ -120,6 +120,8 @@ LAYOUTS = {
         units="days",
     ),
     "lead in hr": lambda x: with_lead(x, "leadtime", [6, 12, 18, 24], units="hr"),
+    "a duration under any name": lambda x: x.rename({LEAD: "horizon"}),
+    "a start as digits": lambda x: x.isel(time=0, drop=True).assign_attrs(initial_time="2001010200"),
     "lead in minutes": lambda x: with_lead(x, "step", [360, 720, 1080, 1440], units="minutes"),
     "lead by its name": lambda x: with_lead(x.rename(time="init_time"), "forecast_hour", [6, 12, 18, 24]),
     "lead called time": lambda x: with_lead(x.rename(time="reftime"), "time", [6, 12, 18, 24], units="hours"),
