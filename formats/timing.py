@@ -113,6 +113,8 @@ def timing(dataset: xr.Dataset, source: str) -> Timing:
     lead = known["lead"] if "lead" in known else known["valid"] - start
     member = found["member"].variable.astype(str) if "member" in found else xr.Variable((), "0")
     dims = [dim for dim in dict.fromkeys([*member.dims, *start.dims, *lead.dims]) if dataset.sizes[dim] > 1]
+    if dataset.sizes.get("time", 1) > 1 and "time" not in dims:
+        raise UserError(f"{source} has a time axis that its start and its lead do not follow; mend or drop those")
     dims.sort(key=lambda dim: (dim in lead.dims, dim not in start.dims))
     starts, times, members = (x.squeeze().set_dims(dims) for x in (start, start + lead, member))
     return Timing(tuple(dims), whole_hours(starts, source), whole_hours(times, source), np.atleast_1d(members), guess)

@@ -169,6 +169,7 @@ def test_persistence_from_a_file_is_not_taken_for_valid_times(analyses):
     ("change", "cause"),
     [
         (lambda x: along_valid_times(x), "does not say when it began"),
+        (lambda x: along_valid_times(x).assign_coords(init=x.time.values[0], step=x[LEAD].values[-1]), "do not follow"),
         (lambda x: with_lead(x, "step", [1, 2, 3, 4]), "how long its step is"),
         (lambda x: x.assign({MSL: (x[MSL] / 100).assign_attrs(units="Pa")}), "pressure runs from.*units"),
         (lambda x: x.assign({RAIN: (x[RAIN] * 1000).drop_attrs()}), "precipitation_6hr runs from.*units"),
