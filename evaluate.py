@@ -195,9 +195,9 @@ def forecasts(
         return (torch.from_numpy(frames).to(past.device) for frames in read)
     inputs = past[:, :, [store.channels.index(c) if c in entry.inputs else 0 for c in entry.channels]]
     frames = entry.ensemble(inputs, times, leads[-1], args.members if entry.design.is_ensemble else 1, args.seed)
-    frames = (entry.with_holes(frame.where(frame.isfinite(), torch.inf)) for frame in frames)  # only a hole is NaN
+    scored = (frame for lead, frame in enumerate(frames, 1) if lead in leads)
     own = [entry.channels.index(channel) for channel in channels]
-    return (frame[:, :, own] for lead, frame in enumerate(frames, 1) if lead in leads)
+    return (entry.with_holes(x.where(x.isfinite(), torch.inf))[:, :, own] for x in scored)  # only a hole is NaN
 
 
 @torch.no_grad()
@@ -220,7 +220,7 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
             truth[~has_truth[:, i]] = torch.nan
             made, climate = [*map(next, rollouts), latest], None
             if climatology:
-                made.append(climatology.at(store.times[rows] + STEP * leads[i]).to(device)[:, None, columns])
+                made.append(climatology.at(contest.valid_times(rows)[:, i]).to(device)[:, None, columns])
                 climate = made[-1][:, 0] if climatology.gives_anomalies else None
             scorer.add(i, made, truth[:, columns], climate)
     return scorer.dataset()

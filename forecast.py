@@ -38,6 +38,7 @@ from model import Forecaster, ensemble_size, load
 from support.cli import REAL, Parser, command, inference_flags, lead_hours
 from support.cost import check_members
 from support.errors import UserError, listed, needs_extra, size_text
+from support.files import is_store
 from support.grids import Box, Grid, parse_region
 from support.hardware import check_fits, pick_device
 from support.periods import STEP, dates, list_times, parse_start
@@ -146,7 +147,7 @@ def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: 
             paths, start = list(files), str(dates(time))
         elif paths == ["weatherbench2"] and start is None:
             raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
-        if len(paths) == 1 and Path(paths[0], "index.bin").exists():
+        if len(paths) == 1 and is_store(paths[0]):
             frames, time, grid = from_store(model, Store(paths[0]), start)
         else:
             with open_source(paths, model.grid, mirror) as found:
@@ -181,7 +182,7 @@ def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool) 
 
 
 @torch.no_grad()
-def frames(model: Forecaster, initial: Initial, hours: int, members: int, seed: int) -> Iterator[np.ndarray]:
+def forecast_frames(model: Forecaster, initial: Initial, hours: int, members: int, seed: int) -> Iterator[np.ndarray]:
     """Yield the forecast a lead at a time, as (members, C, H, W). It stops at a value that no weather could have."""
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
@@ -221,14 +222,13 @@ def forecast(
     members = ensemble_size([model], members)
     if lead_hours <= 0 or lead_hours % STEP:
         raise UserError(f"the lead must be a positive multiple of {STEP} hours")
-    size = (
-        8 * lead_hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
-    )  # the leads, and the whole
+    values = lead_hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
+    size = 2 * 4 * values  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     check_members([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
     layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf")
-    made = enumerate(frames(model, initial, lead_hours, members, seed), 1)
+    made = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
     return joined(layout.dataset(frame, STEP * step) for step, frame in made)
 
 
@@ -241,10 +241,11 @@ def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     if not isinstance(forecast, str | Path):
         return interpolate(forecast, latitude, longitude)
     made = Made(Path(forecast))
+    channels = made.channels()
 
     def run(start: int) -> xr.Dataset:
-        layout = Layout(made.channels(), made.grid, start, made.members > 1, made.attrs)
-        maps = zip(made.read(np.array([start]), made.leads, layout.channels, made.grid), made.leads, strict=True)
+        layout = Layout(channels, made.grid, start, made.members > 1, made.attrs)
+        maps = zip(made.read(np.array([start]), made.leads, channels, made.grid), made.leads, strict=True)
         return joined(interpolate(layout.dataset(x, STEP * lead), latitude, longitude) for (x,), lead in maps)
 
     return joined(map(run, made.starts.tolist()), "time")
@@ -271,7 +272,7 @@ def likely_start(args: argparse.Namespace) -> int | None:
         return OpenData([], args.mirror).newest(lambda start: is_done(args.out, start))
     if args.inputs == ["weatherbench2"]:
         return None
-    if len(args.inputs) == 1 and Path(args.inputs[0], "index.bin").exists():
+    if len(args.inputs) == 1 and is_store(args.inputs[0]):
         return int(Store(args.inputs[0]).times[-1])
     with open_source(args.inputs, None, args.mirror) as found:
         times = [x.times.max(initial=0) for x in found if isinstance(x, Field) and x.times is not None]
@@ -360,7 +361,7 @@ def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | 
     check_members([model], members, 1, LESS_MEMORY)
     model.speed_up(args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)
-    made = (frame[:, columns] for frame in frames(model, initial, args.lead_hours, members, args.seed))
+    made = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
     write(tqdm(made, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))
     when = f"{args.lead_hours} h from {dates(initial.time)} UTC"
     print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))

@@ -30,7 +30,7 @@ from model import Design, Forecaster, save
 from support import runs
 from support.cli import Parser, command
 from support.errors import UserError, first_line, listed, needs_extra
-from support.files import locked
+from support.files import is_store, locked
 from support.grids import Grid
 from support.hardware import pick_precision
 from support.periods import STEP, Period, Periods, dates, hours
@@ -183,7 +183,7 @@ def read_statistic(file: xr.Dataset) -> Tensor:
 
 
 def read_static(era5: Sequence[str], grid: Grid) -> Tensor:
-    if Path(era5[0], "index.bin").exists():
+    if is_store(era5[0]):
         store = Store(era5[0])
         maps = dict(zip(store.statics, store.static, strict=True)) if store.grid.matches(grid) else {}
     else:
@@ -338,7 +338,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         state |= dict(static=read_static(args.era5, grid), change=torch.ones(len(CHANNELS), 1, 1))
         state |= {f"backbone.{name}": weight for name, weight in read_weights(repository, model).items()}
         model.load_state_dict(state, assign=True)
-        store = str(Path(args.era5[0]).resolve()) if Path(args.era5[0], "index.bin").exists() else DEFAULT_STORE
+        store = str(Path(args.era5[0]).resolve()) if is_store(args.era5[0]) else DEFAULT_STORE
         model.record = new_record(repository, design, store, source)
         print(f"{source['repository']}: {model.size():,} parameters on {grid}; checking them, in float32", flush=True)
 

@@ -20,7 +20,7 @@ from formats.timing import Timing, not_an_analysis, timing, whole_hours
 from support.errors import TryLater, UserError, first_line, listed
 from support.grids import REGIONS, Grid
 from support.periods import STEP
-from support.variables import GRAVITY, VARIABLES, Channel, is_accumulated, is_named
+from support.variables import GRAVITY, RAIN, VARIABLES, Channel, is_accumulated, is_named
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
 PATIENCE = 60  # seconds of silence from a server
@@ -247,7 +247,7 @@ def canonical(
         on_levels = bool(axis) or ("level" in vertical and not timeless)
         height = vertical["height"].values.item() if "height" in vertical and vertical["height"].size == 1 else 0
         name = identify(short, attrs, on_levels, height)
-        if name == "total_precipitation_6hr" != key and name in dataset:
+        if name == RAIN != key and name in dataset:
             continue  # the 6-hour totals are there already
         kind = VARIABLES[name].kind if name in VARIABLES else "static" if name in OTHER_STATICS else None
         on_levels = bool(axis) or (on_levels and kind in ("upper", None))

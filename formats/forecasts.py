@@ -84,8 +84,11 @@ def write(
             else:
                 maps.append(writers.enter_context((grib_writer if kind == "grib" else netcdf_writer)(partial, cut)))
         for step, frame in enumerate(frames, 1):
-            for add in tables + maps:
-                add(frame if add in tables else frame[:, :, rows][..., columns], STEP * step)
+            part = frame[:, :, rows][..., columns]
+            for add in tables:
+                add(frame, STEP * step)
+            for add in maps:
+                add(part, STEP * step)
 
 
 @contextmanager

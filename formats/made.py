@@ -132,7 +132,6 @@ class Made:
                 maps, found = read(own, [channel], hours)
                 held = dict(zip(hours[found[:, 0]].tolist(), maps[found], strict=True))
                 totals |= {(hour, column): x for hour, x in six_hourly(held, summed, self.ours).items()}
-                self.faults.setdefault(channel.name, "gives no totals over 6 hours")
         most = BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape))
         chunks = [
             x.encoding.get("preferred_chunks", {}).get(d, 1) for x in series if x.timing for d in x.timing.dims[-1:]

@@ -64,7 +64,8 @@ def listed_places(path: Path) -> Iterator[tuple[str, ...]]:
     rows = list(read_table(path, columns, "name, latitude and longitude, once each"))
     if not rows:
         raise UserError(f"{path} lists no place")
-    return ((where, *(row[key] for key in columns(row) or ())) for where, row, _ in rows)
+    keys = columns(rows[0][1]) or []
+    return ((where, *(row[key] for key in keys)) for where, row, _ in rows)
 
 
 def degrees(text: str, sides: str, where: str) -> float:

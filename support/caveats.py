@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
 import xarray as xr
 
 from formats.made import Made
@@ -11,13 +10,13 @@ from model import Forecaster
 from support.climatology import Climatology
 from support.contest import Contest, Entries, name_left_out, trained_on
 from support.errors import UserError
-from support.periods import STEP, within
+from support.periods import within
 from support.variables import Channel
 
 
 def caveat(entry: Forecaster | Made, contest: Contest, channels: Sequence[Channel]) -> str:
     store, starts = contest.store, contest.starts
-    times = (store.times[starts, None] + STEP * np.array(contest.leads))[contest.has_truth(starts)]
+    times = contest.valid_times(starts)[contest.has_truth(starts)]
     notes = ["trained on these dates"] if within(times, trained_on(entry)).any() else []
     if isinstance(entry, Made):
         notes += contest.findings[entry].notes(channels)
@@ -35,7 +34,9 @@ def name_blanks(blanks: Sequence[Channel], entries: Entries, contest: Contest) -
     files, why = {name: entry for name, entry in entries.items() if isinstance(entry, Made)}, {}
     for channel in blanks if files else ():
         name = max(files, key=lambda name: len(contest.findings[files[name]].lacking[channel]))
-        why[channel] = f"in {name} it {files[name].faults.get(channel.name, 'has no values')}"
+        is_total = any(field.summed for field in files[name].fields if field.name == channel.name)
+        fault = files[name].faults.get(channel.name, "gives no totals over 6 hours" if is_total else "has no values")
+        why[channel] = f"in {name} it {fault}"
     name_left_out(why)
     if len(blanks) == len(contest.channels):
         raise UserError(f"these forecasts and {contest.store.path} have no values in common")

@@ -38,28 +38,30 @@ class Contest:
     seen: Sequence[Period] = ()  # a model trained on these, so they are no truth
     findings: dict[Made, Findings] = field(default_factory=lambda: defaultdict(Findings))
 
-    def has_truth(self, rows: np.ndarray) -> np.ndarray:
+    def valid_times(self, rows: np.ndarray) -> np.ndarray:
         """For each of some starts, and each lead."""
-        times = self.store.times[rows, None] + STEP * np.array(self.leads)
+        return self.store.times[rows, None] + STEP * np.array(self.leads)
+
+    def has_truth(self, rows: np.ndarray) -> np.ndarray:
+        times = self.valid_times(rows)
         return np.isin(times, self.store.times) & ~within(times, self.seen)
 
     def rows_to_read(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Some starts' history, and then their truth at each lead. Where there is none, another row stands in."""
         yield np.add.outer(rows, np.arange(1 - self.history, 1))
-        yield from (np.searchsorted(self.store.times[:-1], self.store.times[rows] + STEP * x) for x in self.leads)
+        yield from np.searchsorted(self.store.times[:-1], self.valid_times(rows).T)
 
 
 def load_entries(paths: Sequence[str]) -> Entries:
     """Models by their folder's name, and forecasts by their stem; with their parent folders where names would clash."""
-    stems = [re.sub(SUFFIXES, ".x", Path(path).resolve().name) for path in paths]  # of run.nc.gz too
-    names = [
-        Path(stem).stem if is_made(Path(path)) else run_name(path) for stem, path in zip(stems, paths, strict=True)
-    ]
+    made = {path for path in paths if is_made(Path(path))}
+    stems = {path: Path(re.sub(SUFFIXES, ".x", Path(path).resolve().name)).stem for path in made}  # of run.nc.gz too
+    names = [stems[path] if path in made else run_name(path) for path in paths]
     shared = os.path.commonpath([Path(path).resolve().parent.parent for path in paths] or [Path()])
     entries: Entries = {}
     for name, path in zip(names, paths, strict=True):
         unique = name if [*names, *BASELINES].count(name) == 1 else os.path.relpath(Path(path).resolve(), shared)
-        entries[unique] = Made(Path(path)) if is_made(Path(path)) else load(path)
+        entries[unique] = Made(Path(path)) if path in made else load(path)
     return entries
 
 

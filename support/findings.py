@@ -61,6 +61,7 @@ class Findings:
     ) -> Iterator[np.ndarray]:
         """`Made.read`. What turns NaN in a run that has left the physical range is no gap, and becomes inf."""
         (low, high), last = limits(channels), np.zeros(0)
+        sources = [{field.name: field.source for field in made.by_start[start][::-1]} for start in starts.tolist()]
         for lead, frames in zip(leads, made.read(starts, leads, channels, grid), strict=True):
             for i, start in enumerate(starts.tolist()):
                 if start in self.wild and lead in made.held[start]:
@@ -68,19 +69,18 @@ class Findings:
                 least, most = np.fmin.reduce(frames[i], (2, 3)), np.fmax.reduce(frames[i], (2, 3))  # (members, C)
                 for column in np.flatnonzero(np.isnan(most).any(0)).tolist():
                     self.lacking[channels[column]].append((start, lead))
-                for column in np.flatnonzero(np.isfinite(most[0])).tolist():
-                    self.check_units(made, start, frames[i, 0, column], channels[column])
+                for column in np.flatnonzero(np.isfinite(most[0])).tolist() if not made.ours else ():
+                    self.check_units(frames[i, 0, column], channels[column], sources[i][channels[column].name])
                 if wild := np.flatnonzero(((least < low) | (most > high)).any(0)).tolist():
                     self.wild.setdefault(start, (lead, channels[wild[0]]))
             yield (last := frames)
 
-    def check_units(self, made: Made, start: int, values: np.ndarray, channel: Channel) -> None:
+    def check_units(self, values: np.ndarray, channel: Channel, source: str) -> None:
         """Wrong units show in a channel's first map, and all over it. A run that blows up was right at first."""
-        source = next(field.source for field in made.by_start[start] if field.name == channel.name)
-        if (source, channel) not in self.checked and not made.ours:
+        if (source, channel) not in self.checked:
             typical = np.nanquantile(values, 0.98 if channel.name == RAIN else 0.5)  # most of the world is dry
             check_values(np.full((1, 1, 1, 1), typical), [channel], source)
-        self.checked.add((source, channel))
+            self.checked.add((source, channel))
 
     def notes(self, channels: Sequence[Channel]) -> list[str]:
         notes = []
