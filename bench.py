@@ -30,14 +30,16 @@ from tqdm import tqdm
 
 import train
 from data import Store, append, create_store
-from model import Dropout, Forecaster, attend
+from model import Forecaster, attend
 from support import cli
-from support.cost import TEN_DAYS, pass_flops, pass_seconds
 from support.grids import Grid
-from support.hardware import pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
+from support.hardware import Dropout, pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
 from support.periods import STEP
-from support.variables import VARIABLES, otter_channels
+from support.variables import OTTER_STATICS, named_channels
 from train import LESS_MEMORY
+from workflow import placing
+from workflow.building import build
+from workflow.cost import TEN_DAYS, pass_flops, pass_seconds
 
 PAPER_SAMPLES = 1.2e6
 STEPS = 3  # of each turn; the first is its warm-up
@@ -62,9 +64,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 def random_store(path: Path, grid: Grid, frames: int = 120) -> Store:
     """Otter's 82 channels and 5 static fields, filled with noise."""
     rng = np.random.default_rng(0)
-    maps = {channel: rng.random(grid.shape) for channel in otter_channels()}
-    static = {channel: values for channel, values in maps.items() if VARIABLES[channel.name].kind == "static"}
-    channels = [channel for channel in maps if channel not in static]
+    channels, static = named_channels(), {channel: rng.random(grid.shape) for channel in OTTER_STATICS}
     create_store(path, grid, channels, static, synthetic=True)
     append(
         path, ((np.array([STEP * i]), rng.random((1, len(channels), *grid.shape), np.float32)) for i in range(frames))
@@ -119,12 +119,13 @@ def peak_memory(device: torch.device) -> float:
 
 def turn(store: Store, settings: Settings, plain: bool, seed: int) -> dict[str, float]:
     """One side's figures. Its model is built anew, so that the device holds only one side at a time."""
-    model = train.build(settings.design(), store, settings)
+    model = build(settings.design(), store, settings)
     trainer = Baseline(model, settings) if plain else train.Trainer(model, settings)
     model = trainer.working
     forecast = model.passes(TEN_DAYS) * pass_seconds([model.eval()])[0]
     model.train()
-    compiled = not plain and model.speed_up(settings.compile, PAPER_SAMPLES / settings.batch_size, settings.batch_size)
+    work = PAPER_SAMPLES / settings.batch_size, settings.batch_size
+    compiled = not plain and placing.speed_up(model, settings.compile, *work)
     rng, ran = np.random.default_rng(seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))

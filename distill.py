@@ -16,7 +16,6 @@ forecasts. docs/distill.md has the measurements.
 
 import math
 import shutil
-from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,18 +28,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import evaluate
 import train
 from data import Store
 from model import Forecaster, load
-from support import cli, hardware, lineage, results, runs, trajectories
+from support import cli, hardware
 from support.cli import COUNT, REAL, SHARE, WHOLE
-from support.contest import validation_contest
-from support.cost import costs
 from support.errors import UserError
 from support.periods import STEP, spread
 from support.processes import RANK
 from train import LESS_MEMORY, Loss
+from workflow import building, lineage, runs, trajectories
+from workflow.members import floor, run_members
+from workflow.placing import place_from, speed_up, twin
 
 RECIPES: dict[str, dict[str, Any]] = dict(
     tuned=dict(start="teacher", made_frames=None),
@@ -136,7 +135,7 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
             ones = torch.ones_like(change[:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
             x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
-            yield x[0].T, F.unfold(change / overlap, **patch)[0].T
+            yield x[0].T, F.unfold(change / overlap, **patch)[0].T  # (tokens, inputs), (tokens, a patch's outputs)
 
     student.eval()
     net.clear_path()
@@ -182,12 +181,12 @@ def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -
 def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
     if teacher.design.is_ensemble:
         raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
-    variables = store.channels, list(lineage.static_fields(store, teacher))
+    variables = store.channels, list(building.static_fields(store, teacher))
     if variables != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
     depths = np.bincount(stages(teacher)[np.array(settings.anchors) - 1], minlength=len(teacher.design.depths))
     design = replace(settings.design(teacher.design), depths=tuple(depths.tolist()))
-    student = train.build(design, store, settings, teacher)
+    student = building.build(design, store, settings, teacher)
     student.record.student, student.record.teacher = True, identity(teacher)
     for name in ("mean", "std", "change"):
         own, taught = student.get_buffer(name), teacher.get_buffer(name)
@@ -196,7 +195,7 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
         lineage.adapt(teacher, student, settings.anchors)
     elif settings.start == "regression":
         device = hardware.pick_device(settings.device)
-        regression_start(student.to(device), teacher.twin().place(device, settings.precision), store)
+        regression_start(student.to(device), twin(teacher).place(device, settings.precision), store)
     return student
 
 
@@ -228,8 +227,8 @@ def trajectory(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The times and frames of a varied start and the teacher's forecast from it; None if that blows up."""
     past, time = varied_start(store, starts, teacher.history, rng)
-    past = teacher.with_holes(past.to(teacher.device)).maximum(teacher.floor)
-    frames = torch.cat([past, *(x[0] for x in teacher.ensemble(past[None], np.array([time]), steps, 1, 0))])
+    past = teacher.with_holes(past.to(teacher.device)).maximum(floor(teacher))
+    frames = torch.cat([past, *(x[0] for x in run_members(teacher, past[None], np.array([time]), steps, 1, 0))])
     size = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
     largest = size.where(past[-1].isfinite(), 0).amax((2, 3))  # (T, C), but for the holes
     if not (largest <= largest[: len(past)].amax(0) + BLOWN_UP).all():  # NaN fails this too
@@ -265,32 +264,17 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
     """Make the data if need be, and train. The teacher is on the device only while it is needed."""
     device, made, objective = hardware.pick_device(settings.device), None, None
     if settings.made_frames and not student.record.finished:
-        maker = teacher.twin().place(device, settings.precision, settings.teacher)
+        maker = place_from(settings.teacher, twin(teacher), device, settings.precision)
         starts = store.samples(student.record.periods.train, student.history, 0)
         made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
         del maker
     if settings.feature_weight:
-        teacher = teacher.twin().place(device, settings.precision, settings.teacher)
-        teacher.speed_up(settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
+        teacher = place_from(settings.teacher, twin(teacher), device, settings.precision)
+        speed_up(teacher, settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
         objective = partial(distillation_loss, teacher, settings)
     train.fit(student, store, settings, objective, made)
     if RANK == 0:
         shutil.rmtree(Path(settings.out, runs.MADE), ignore_errors=True)
-
-
-def compare(teacher: Forecaster, store: Store, settings: Settings) -> None:
-    """Print the teacher beside its student: their errors on the validation period, and their costs."""
-    device, models = hardware.pick_device(settings.device), dict(teacher=teacher, student=load(settings.out))
-    for model, path in zip(models.values(), (settings.teacher, settings.out), strict=True):
-        model.place(device, settings.precision, path)
-    if contest := validation_contest(models["student"], store):
-        args = Namespace(device=settings.device, compile=False, batch_size=4, members=1, seed=0)
-        scores = evaluate.score({**models}, contest, None, args).assign_attrs(synthetic=store.synthetic)
-        print(f"\nvalidation: {models['student'].record.periods.val}, {len(contest.starts)} starts")
-        print(results.score_table(results.printed(scores), "rmse"))
-    else:
-        print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
-    print(results.cost_table(costs(models)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -317,7 +301,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         teach(teacher, student, store, settings)
         del student
         if RANK == 0:
-            compare(teacher, store, settings)
+            from evaluate import compare  # only now, as it brings the readers of files
+
+            device = hardware.pick_device(settings.device)
+            teacher = place_from(settings.teacher, teacher, device, settings.precision)
+            compare(teacher, place_from(out, load(out), device, settings.precision), store)
 
 
 if __name__ == "__main__":

@@ -27,19 +27,23 @@ from tqdm import tqdm
 from data import DEFAULT_STORE, Store
 from formats.made import Made
 from formats.scores import check_comparable, comparison, read_reference
-from model import Forecaster, ensemble_size
-from support.caveats import described
+from model import Forecaster
 from support.cli import COUNT, Parser, command, inference_flags, lead_hours
-from support.climatology import Climatology, climatology_for
-from support.contest import Contest, Entries, arrange, default_batch, load_entries
-from support.cost import check_members, costs
 from support.grids import REGIONS, Box, Grid
 from support.hardware import pick_device, reuse_freed_memory
 from support.periods import STEP, Period, dates
-from support.results import add_skill, on_same_starts, reference_file, report, save_scores
-from support.runs import newest_run, store_of
-from support.stats import differences, fair_crps
 from support.variables import BASELINES, Channel, channel_coords, shown
+from train import fair_crps
+from workflow import results
+from workflow.caveats import described
+from workflow.climatology import Climatology, climatology_for
+from workflow.contest import Contest, Entries, arrange, default_batch, load_entries, validation_contest
+from workflow.cost import costs
+from workflow.members import check_members, ensemble_size, run_members
+from workflow.patterns import Patterns
+from workflow.placing import place_from, speed_up
+from workflow.runs import newest_run, store_of
+from workflow.significance import differences
 
 LESS_MEMORY = "ask for a smaller --batch-size, fewer --members or a shorter --lead-hours, or for one model at a time"
 
@@ -74,7 +78,7 @@ METRICS: dict[str, Callable[[dict[str, np.ndarray]], np.ndarray]] = dict(  # fro
 
 
 class Scorer:
-    """Running sums over starts. All channels get the scores; those `shown` also get maps and spectra.
+    """Running sums over starts. All channels get the scores; those `shown` also get their `Patterns`.
 
     NaN is a value that is lacking, in the truth or in any forecast, and it counts for none of them. Inf is a blow-up.
     """
@@ -95,13 +99,12 @@ class Scorer:
         self.area = torch.tensor(grid.area(), device=device)
         self.rows, self.columns = inside.any(1) * self.area, inside.any(0).T.contiguous()  # (H, regions), (regions, W)
 
-        def zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
-            return torch.zeros(len(leads), *shape, dtype=dtype, device=device)
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(len(leads), *shape, dtype=torch.float64, device=device)
 
         self.sums: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
         self.counts: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
-        self.maps = zeros(len(names) + 2, len(self.shown), *grid.shape, dtype=torch.float32)  # then truth's, and counts
-        self.spectra = zeros(len(names) + 1, len(self.shown), len(grid.lon) // 2 + 1)
+        self.patterns = Patterns(grid, len(leads), len(names), len(self.shown), device)
         self.broken, self.starts, self.done = zeros(len(names)), starts, [0] * len(leads)
         # Each start's, in one array: a small one kept from each batch would stop the large ones' memory being reused.
         self.mse = np.empty((len(leads), len(names), len(starts), len(self.shown), len(self.regions)), np.float32)
@@ -131,18 +134,7 @@ class Scorer:
             square = means["square"].nan_to_num(torch.inf, torch.inf).where(scored, torch.nan)
             self.mse[lead, i, first : self.done[lead]] = square[:, self.shown].float().cpu().numpy()
         known = known.expand_as(truth)[:, self.shown]
-        self.add_maps(lead, [x[:, :, self.shown].mean(1) for x in forecasts], truth[:, self.shown], known)
-
-    def add_maps(self, lead: int, forecasts: list[Tensor], truth: Tensor, known: Tensor) -> None:
-        """To the sum of each forecast's error, and of its spectrum. The truth's own sum and spectrum come next."""
-        self.maps[lead, -1] += known.sum(0)
-        blank = torch.where(known.any(-1, keepdim=True), torch.nan, 0)  # a row with holes has no spectrum
-        for i, maps in enumerate([*forecasts, truth]):
-            self.maps[lead, i] += (maps if maps is truth else maps - truth).where(known, 0).sum(0)
-            waves = torch.fft.rfft(maps.where(known, blank).double(), norm="forward")
-            power = waves.real**2 + waves.imag**2
-            power[..., 1 : (maps.size(-1) + 1) // 2] *= 2  # so that it sums to the mean square
-            self.spectra[lead, i] += (power * self.area).mean(2).sum(0)
+        self.patterns.add(lead, [x[:, :, self.shown].mean(1) for x in forecasts], truth[:, self.shown], known)
 
     @np.errstate(divide="ignore", invalid="ignore")  # a score that is not defined is NaN
     def dataset(self) -> xr.Dataset:
@@ -150,10 +142,8 @@ class Scorer:
         mean |= {name: (sums / self.counts[name]).cpu().numpy() for name, sums in self.sums.items()}
         metrics = {name: metric(mean) for name, metric in METRICS.items()}
         counts = self.counts["share"][:, 0].cpu().numpy().astype(int)
-        maps = (self.maps[:, :-1] / self.maps[:, -1:]).cpu().numpy()
-        spectra = self.spectra.cpu().numpy() / counts.max(-1)[:, None, self.shown, None]
         truth, truth_square, share = (mean[name][:, 0] for name in ("truth", "truth_square", "share"))
-        place, by_channel = ("shown", "latitude", "longitude"), ("lead_hours", "channel", "region")
+        by_channel = "lead_hours", "channel", "region"
         variables: dict[str, tuple] = {
             name: (("lead_hours", "model", "channel", "region"), values)
             for name, values in metrics.items()
@@ -166,21 +156,15 @@ class Scorer:
             area_scored=(by_channel, share),
             non_finite_starts=(("lead_hours", "model"), self.broken.cpu().numpy().astype(int)),
             mse=(("lead_hours", "model", "start", "shown", "region"), self.mse),
-            bias_map=(("lead_hours", "model", *place), maps[:, :-1]),
-            truth_map=(("lead_hours", *place), maps[:, -1]),
-            spectrum=(("lead_hours", "model", "shown", "wavenumber"), spectra[:, :-1]),
-            truth_spectrum=(("lead_hours", "shown", "wavenumber"), spectra[:, -1]),
         )
         coords = channel_coords(self.channels) | dict(
             model=self.names,
             region=list(self.regions),
             lead_hours=STEP * np.array(self.leads),
             start=dates(self.starts).astype("datetime64[ns]"),
-            latitude=self.grid.lat,
-            longitude=self.grid.lon,
-            wavenumber=np.arange(spectra.shape[-1]),
         )
-        scores = xr.Dataset(variables, coords).transpose("model", "channel", "shown", "region", "lead_hours", ...)
+        scores = xr.Dataset(variables, coords).assign(self.patterns.dataset(counts.max(-1)[:, self.shown]))
+        scores = scores.transpose("model", "channel", "shown", "region", "lead_hours", ...)
         scores["rmse_by_start"] = np.sqrt(scores.mse.isel(region=0, drop=True))
         return scores.assign(differences(scores.mse)).drop_vars("mse")
 
@@ -194,7 +178,7 @@ def forecasts(
         read = contest.findings[entry].watch(entry, times, leads, channels, store.grid)
         return (torch.from_numpy(frames).to(past.device) for frames in read)
     inputs = past[:, :, [store.channels.index(c) if c in entry.inputs else 0 for c in entry.channels]]
-    frames = entry.ensemble(inputs, times, leads[-1], args.members if entry.design.is_ensemble else 1, args.seed)
+    frames = run_members(entry, inputs, times, leads[-1], args.members if entry.design.is_ensemble else 1, args.seed)
     scored = (frame for lead, frame in enumerate(frames, 1) if lead in leads)
     own = [entry.channels.index(channel) for channel in channels]
     return (entry.with_holes(x.where(x.isfinite(), torch.inf))[:, :, own] for x in scored)  # only a hole is NaN
@@ -210,10 +194,10 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
     groups = [contest.starts[i : i + size] for i in range(0, len(contest.starts), size)]
     for entry in entries.values():
         if isinstance(entry, Forecaster):
-            entry.speed_up(args.compile, len(groups) * entry.passes(leads[-1]), size * args.members)
+            speed_up(entry, args.compile, len(groups) * entry.passes(leads[-1]), size * args.members)
     batches = store.batches((needed for rows in groups for needed in contest.rows_to_read(rows)), device)
     for rows in tqdm(groups, "score", unit="batch", disable=None):
-        past, _ = next(batches)
+        past, _ = next(batches)  # (B, T, C, H, W); then comes each lead's (B, C, H, W)
         rollouts = [forecasts(entry, contest, past, store.times[rows], args) for entry in entries.values()]
         latest, has_truth = past[:, -1:, columns], torch.tensor(contest.has_truth(rows), device=device)
         for i, (truth, _) in enumerate(itertools.islice(batches, len(leads))):
@@ -224,6 +208,19 @@ def score(entries: Entries, contest: Contest, climatology: Climatology | None, a
                 climate = made[-1][:, 0] if climatology.gives_anomalies else None
             scorer.add(i, made, truth[:, columns], climate)
     return scorer.dataset()
+
+
+def compare(teacher: Forecaster, student: Forecaster, store: Store) -> None:
+    """Print two models that are in place: their errors on the student's validation period, and their costs."""
+    models = dict(teacher=teacher, student=student)
+    if contest := validation_contest(student, store):
+        args = argparse.Namespace(device=student.device, compile=False, batch_size=4, members=1, seed=0)
+        scores = score({**models}, contest, None, args).assign_attrs(synthetic=store.synthetic)
+        print(f"\nvalidation: {student.record.periods.val}, {len(contest.starts)} starts")
+        print(results.score_table(results.printed(scores), "rmse"))
+    else:
+        print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
+    print(results.cost_table(costs(models)))
 
 
 # ---- The command
@@ -262,14 +259,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = Path(paths[0]) if len(paths) == len(models) == 1 else Path()
     out = args.out or (run if run.is_dir() else run.parent) / "scores"
     if args.reference:  # read now, so that a fault in it shows before the long work
-        file = reference_file(args.reference, out)
+        file = results.reference_file(args.reference, out)
         reference = read_reference(file, args.reference_model, contest.regions.get("box", ()))
         persistence = score({}, replace(contest, leads=[1]), None, args)
         check_comparable(reference, store.grid, store.times[contest.starts], persistence)
         reference_rmse = comparison(reference, contest.channels, [STEP * lead for lead in contest.leads])
 
     for path, model in models.items():
-        model.place(pick_device(args.device), args.precision, path)
+        place_from(path, model, pick_device(args.device), args.precision)
     check_members(list(models.values()), args.members, min(args.batch_size, len(contest.starts)), LESS_MEMORY, True)
     given = args.train and Period.parse(args.train)
     climatology = climatology_for(store, contest.test, STEP * contest.leads[-1], given)
@@ -277,9 +274,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     scores = described(score(entries, contest, climatology, args), entries, contest, climatology, args.members)
     scores.update(cost.reindex(model=scores.model))
     if args.reference:
-        add_skill(scores, reference.name, on_same_starts(reference_rmse, reference, scores))
-    save_scores(scores, out)
-    report(scores, args.metric)
+        results.add_skill(scores, reference.name, results.on_same_starts(reference_rmse, reference, scores))
+    results.save_scores(scores, out)
+    results.report(scores, args.metric)
     print(f"\nwrote scores.nc and scores.csv to {out}")
 
 

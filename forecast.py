@@ -12,13 +12,11 @@ takes a dataset or the same sources, and returns a dataset.
 """
 
 import argparse
-import bisect
 import math
 import shutil
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,138 +24,27 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from data import Store
+from data import Store, is_store
 from formats.downloads import ATTRIBUTION, OpenData, open_source
-from formats.fields import Field, Unusable, canonical, keep_names, usable
-from formats.forecasts import SUFFIXES, Layout, is_forecast, joined, write
-from formats.frames import Reader, check_orientation, common_times, holes_by_channel
+from formats.fields import Field
+from formats.files import SUFFIXES
+from formats.forecasts import Layout, is_forecast, joined, write
 from formats.grib import MOST_MEMBERS, PARAMETERS
 from formats.made import Made
 from formats.places import Places, interpolate, parse_places
-from model import Forecaster, ensemble_size, load
-from support.cli import REAL, Parser, command, inference_flags, lead_hours
-from support.cost import check_members
+from model import Forecaster, load
+from support.cli import MIRROR, REAL, Parser, command, inference_flags, lead_hours
 from support.errors import UserError, listed, needs_extra, size_text
-from support.files import is_store
-from support.grids import Box, Grid, parse_region
+from support.grids import Box, parse_region
 from support.hardware import check_fits, pick_device
-from support.periods import STEP, dates, list_times, parse_start
-from support.runs import run_name
-from support.variables import SYNTHETIC, Channel, limits, marked, picked, specific_humidity
+from support.periods import STEP, dates, parse_start
+from support.variables import SYNTHETIC, Channel, limits, marked, picked
+from workflow.analysis import Analysis, Initial, Start, initial_frames
+from workflow.members import check_members, ensemble_size, run_members
+from workflow.placing import place_from, speed_up, twin
+from workflow.runs import run_name
 
-Analysis = xr.Dataset | str | Path | Sequence[str | Path]
-Start = str | datetime | np.datetime64 | None
 LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
-
-
-class Initial(NamedTuple):
-    frames: np.ndarray  # (T, C, H, W)
-    time: int  # of the last one
-    grid: Grid  # the model's, with the analysis's own coordinates if it is on that
-
-
-# ---- The analysis
-
-
-def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarray:
-    """The times of the model's input frames, ending at `start` or at the latest time held."""
-    time = int(held[-1]) if start is None else parse_start(start)
-    times = time + STEP * np.arange(1 - model.history, 1)
-    if len(missing := np.setdiff1d(times, held)):
-        raise UserError(
-            f"a forecast from {dates(time)} needs every 6 hours from {dates(times[0])}, "
-            f"and {list_times(missing)} is missing; add it, or give another --start"
-        )
-    return times
-
-
-def sources(channel: Channel, held: set[Channel]) -> list[Channel]:
-    """What a channel is made from: itself or, for specific humidity, the relative humidity and the temperature."""
-    pair = [Channel("relative_humidity", channel.level, "%"), Channel("temperature", channel.level, "K")]
-    return pair if channel.name == "specific_humidity" and channel not in held and held >= {*pair} else [channel]
-
-
-def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> Initial:
-    fields = [field for field in usable(contents, [c.name for c in model.inputs]) if field.times is not None]
-    keep_names(fields, model.inputs)
-    held = {channel for field in fields for channel in field.channels()}
-    needs = {channel: sources(channel, held) for channel in model.inputs}
-    wanted = list(dict.fromkeys(source for own in needs.values() for source in own))
-    if missing := [channel for channel in wanted if channel not in held]:
-        raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
-    holes = holes_by_channel(model.channels, None if model.holes is None else model.holes.cpu().numpy())
-    reader = Reader(fields, wanted, model.grid, dict.fromkeys(holes))
-    for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
-        print(f"regridding from {grid.describe()} to {model.grid.describe()}")
-    held_times = common_times(reader, None)
-
-    def has_nan(i: int) -> bool:
-        return not reader.read(held_times[i : i + 1])[1].all()
-
-    if start is None and has_nan(len(held_times) - 1):  # a store may be padded, for dates that are yet to come
-        held_times = held_times[: max(1, bisect.bisect_left(range(len(held_times)), True, key=has_nan))]
-        print(f"passed over the times after {dates(held_times[-1])}, which have NaN")
-    times = history_times(model, held_times, start)
-    frames, found = reader.read(times)
-    if not found.all():
-        row, column = np.argwhere(~found)[0]
-        fault = f"{wanted[column]} has {reader.lack([wanted[column]])} at {dates(times[row])}"
-        raise UserError(f"{fault}; mend it, or give another --start")
-    if derived := [channel for channel in model.inputs if channel not in held]:
-        print(f"working out {listed(derived, 1)} from relative humidity and temperature")
-
-    def values(channel: Channel) -> np.ndarray:
-        first, *others = (frames[:, wanted.index(source)] for source in needs[channel])
-        return specific_humidity(first, others[0], channel.level or 0) if others else first
-
-    return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid)
-
-
-def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
-    if not store.grid.matches(model.grid):
-        raise UserError(f"the model is for the grid {model.grid.describe()}, not {store.grid.describe()}")
-    times = history_times(model, store.times, start)
-    frames = store.read(np.searchsorted(store.times, times))[:, store.columns(model.inputs)]
-    return Initial(frames.numpy(), int(times[-1]), store.grid)
-
-
-def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
-    """Refuse inputs far from the training data, as wrong units or an empty field make them."""
-    for channel, maps in zip(model.inputs, frames.swapaxes(0, 1), strict=True):
-        maps = maps.astype(np.float64)
-        mean, std = (x[model.channels.index(channel)].item() for x in (model.mean, model.std))
-        distance = np.sqrt(np.nanmean((maps - mean) ** 2, (1, 2))).max() / std
-        variation = np.nanstd(maps, (1, 2)).min() / std
-        if distance > 6 or (variation < 0.02 and std != 1):  # a channel that was constant in training has std 1
-            raise UserError(
-                f"{channel} has mean {np.nanmean(maps):.4g} and standard deviation {variation * std:.4g}, "
-                f"but {mean:.4g} and {std:.4g} {channel.units} in training; check that field"
-            )
-
-
-def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None) -> Initial:
-    """The model's history, checked."""
-    if isinstance(analysis, xr.Dataset):
-        frames, time, grid = from_files(model, canonical(analysis.copy(), "the analysis"), start)
-    else:
-        paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
-        if paths == ["ecmwf"]:
-            asked = None if start is None else parse_start(start)
-            files, time = OpenData(model.inputs, mirror).history(model.history, asked)
-            paths, start = list(files), str(dates(time))
-        elif paths == ["weatherbench2"] and start is None:
-            raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
-        if len(paths) == 1 and is_store(paths[0]):
-            frames, time, grid = from_store(model, Store(paths[0]), start)
-        else:
-            with open_source(paths, model.grid, mirror) as found:
-                frames, time, grid = from_files(model, found, start)
-    check_familiar(model, frames)
-    for i in range(1, len(frames)):
-        check_orientation(frames[i - 1], frames[i], model.inputs, time - STEP * (len(frames) - 1 - i))
-    whole = np.zeros((len(frames), len(model.channels), *model.grid.shape), np.float32)  # the rest is never seen
-    whole[:, [model.channels.index(channel) for channel in model.inputs]] = frames
-    return Initial(whole, time, grid)
 
 
 # ---- The forecast
@@ -175,10 +62,8 @@ def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool) 
         attrs["weights"] = "derived from {repository} {revision}, licence {licence}".format(**record.source)
     if from_ecmwf:
         attrs["attribution"] = ATTRIBUTION
-    land = next(
-        (x.cpu().numpy() for c, x in zip(model.statics, model.static, strict=True) if c.name == "land_sea_mask"), None
-    )
-    return Layout(model.channels, initial.grid, initial.time, model.design.is_ensemble, attrs, land)
+    land = [x.cpu().numpy() for c, x in zip(model.statics, model.static, strict=True) if c.name == "land_sea_mask"]
+    return Layout(model.channels, initial.grid, initial.time, model.design.is_ensemble, attrs, *land[:1])
 
 
 @torch.no_grad()
@@ -187,7 +72,7 @@ def forecast_frames(model: Forecaster, initial: Initial, hours: int, members: in
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
     low, high = torch.tensor(limits(model.channels)[..., None, None], dtype=torch.float32, device=model.device)
-    rollout = model.ensemble(past, np.array([start]), hours // STEP, members, seed)
+    rollout = run_members(model, past, np.array([start]), hours // STEP, members, seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
         if not (sound := (low <= frame) & (frame <= high) | holes).all():
             place = tuple((~sound).nonzero()[0].tolist())
@@ -214,11 +99,11 @@ def forecast(
     A loaded model runs where and as it is, unless `device` or `precision` says otherwise. It is never changed.
     """
     if isinstance(checkpoint, str | Path):
-        model, name = load(checkpoint).place(pick_device(device), precision, checkpoint), run_name(checkpoint)
+        model, name = place_from(checkpoint, load(checkpoint), pick_device(device), precision), run_name(checkpoint)
     else:
         model, name = checkpoint, checkpoint.design.arch
         if device or precision:
-            model = model.twin().place(pick_device(device or model.device), precision)
+            model = twin(model).place(pick_device(device or model.device), precision)
     members = ensemble_size([model], members)
     if lead_hours <= 0 or lead_hours % STEP:
         raise UserError(f"the lead must be a positive multiple of {STEP} hours")
@@ -321,7 +206,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a run folder or its model.pt")
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="files that data.py reads, a store, ecmwf or weatherbench2")
-    add("--mirror", metavar="URL", help="a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google")
+    add("--mirror", metavar="URL", help=MIRROR)
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
     add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
@@ -357,9 +242,9 @@ def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | 
         if out.exists() and not (args.out and is_forecast(out)):
             raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
-    model.place(pick_device(args.device), args.precision, args.checkpoint)
+    place_from(args.checkpoint, model, pick_device(args.device), args.precision)
     check_members([model], members, 1, LESS_MEMORY)
-    model.speed_up(args.compile, model.passes(steps), members)
+    speed_up(model, args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)
     made = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
     write(tqdm(made, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))

@@ -7,13 +7,12 @@ only the backbone runs in half precision, where a normalised geopotential would 
 Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
 """
 
-import copy
 import hashlib
 import itertools
 import math
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -28,14 +27,13 @@ from torch.utils.checkpoint import checkpoint
 from support.errors import UserError
 from support.files import atomic, is_at
 from support.grids import Grid, harmonics
-from support.hardware import pick_precision, seeded, should_compile
+from support.hardware import Dropout, cast_products, pick_precision, seed_from, seeded
 from support.periods import STEP, hours
 from support.record import Record
-from support.variables import NEVER_NEGATIVE, Channel
+from support.variables import Channel
 
 CHECKPOINT_FORMAT = 2  # format 1 lacks some fields, whose defaults are what it meant
 DAMAGE = zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, KeyError, TypeError, ValueError
-MEMBERS_AT_ONCE = 8
 YEAR = 365.2422 * 24
 Shape = tuple[int, int]
 
@@ -73,6 +71,12 @@ class Design:
     @property
     def is_ensemble(self) -> bool:
         return self.noise > 0 or self.dropout_ensemble
+
+    def precision_on(self, device: torch.device, asked: str | torch.dtype | None = None) -> torch.dtype:
+        """That of its forecasts. The authors run their weights only in float16, which a CPU does slowly."""
+        if self.published and not asked:
+            asked = "float16" if device.type == "cuda" else None if self.bfloat16_checked else "float32"
+        return pick_precision(asked, device, self.dim)
 
 
 class Backbone(nn.Module):
@@ -150,6 +154,7 @@ class Windows(nn.Module):
         return x.transpose(2, 3).flatten(3, 4).flatten(0, 2)
 
     def join(self, x: Tensor) -> Tensor:
+        """(B x windows, N, D) to (B, h, w, D)."""
         x = x.reshape(-1, *self.count, *self.size, x.size(-1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         x = x[:, : self.shape[0], : self.shape[1]]
         return x.roll(self.shift, (1, 2)) if any(self.shift) else x
@@ -157,17 +162,6 @@ class Windows(nn.Module):
     def mask(self, batch: int) -> Tensor | None:
         """Which pairs of tokens may attend, as (B x windows, 1, N, N); None if all may."""
         return None if self.allowed is None else self.allowed.repeat(batch, 1, 1, 1)
-
-
-class Dropout(nn.Dropout):
-    """A CPU draws random numbers slowly and on one core, so there each 64-bit draw decides four values."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and input.is_cpu) or torch.compiler.is_compiling():
-            return super().forward(input)
-        draws = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        kept = draws[: input.numel()].view(input.shape).to(input.dtype).ge_((self.p - 0.5) * 2**16)
-        return input * kept.div_(1 - self.p)
 
 
 class Norm(nn.LayerNorm):
@@ -184,7 +178,7 @@ class Norm(nn.LayerNorm):
         x = super().forward(x)
         if self.modulation is None:
             return x
-        gain, bias = self.modulation(noise).float()[:, None, None].chunk(2, -1)
+        gain, bias = self.modulation(noise).float()[:, None, None].chunk(2, -1)  # each (B, 1, 1, D)
         return torch.addcmul(bias, x, 1 + gain)
 
 
@@ -272,11 +266,13 @@ class Attention(nn.Module):
         self.out = nn.Linear(design.dim, design.dim)
         self.dropout = Dropout(design.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k = self.rope(self.norm(q)), self.rope(self.norm(k))  # (B x windows, N, heads, head_dim)
+    def forward(self, x: Tensor) -> Tensor:  # (B, h, w, D)
+        qkv = self.qkv(self.windows.split(x))  # (B x windows, N, 3 D)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)  # each (B x windows, N, heads, head_dim)
+        q, k = self.rope(self.norm(q)), self.rope(self.norm(k))
         y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.windows.mask(len(x)))
-        return self.dropout(self.windows.join(self.out(y.transpose(1, 2).flatten(2))))
+        y = self.out(y.transpose(1, 2).flatten(2))  # (B x windows, N, D)
+        return self.dropout(self.windows.join(y))  # (B, h, w, D)
 
 
 class FeedForward(nn.Module):
@@ -290,7 +286,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gated:
-            gate, value = self.up(x).chunk(2, -1)
+            gate, value = self.up(x).chunk(2, -1)  # each (B, h, w, hidden)
             return self.out(self.dropout(F.silu(gate) * value))
         return self.out(self.dropout(F.gelu(self.up(x))))
 
@@ -344,14 +340,14 @@ class Otter(Backbone):
         self.fuse = nn.ModuleList(nn.Conv2d(2 * dim, dim, 1) for _ in range(2))
         self.head = nn.ConvTranspose2d(dim, outputs, (rows, cols), patch)
 
-    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
-        x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.places)
+    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:  # (B, inputs, H, W)
+        x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.places)  # (B, h, w, D)
         full = self.stage(0, x, noise)
-        half = self.stage(1, self.shrink(0, full), noise)
-        x = self.stage(2, self.shrink(1, half), noise)
-        x = self.stage(3, self.grow(0, x, half), noise)
-        x = self.stage(4, self.grow(1, x, full), noise)
-        return self.head(x.permute(0, 3, 1, 2))
+        half = self.stage(1, self.shrink(0, full), noise)  # (B, h/2, w/2, D)
+        x = self.stage(2, self.shrink(1, half), noise)  # (B, h/4, w/4, D)
+        x = self.stage(3, self.grow(0, x, half), noise)  # (B, h/2, w/2, D)
+        x = self.stage(4, self.grow(1, x, full), noise)  # (B, h, w, D)
+        return self.head(x.permute(0, 3, 1, 2))  # (B, outputs, H, W)
 
     def stage(self, i: int, x: Tensor, noise: Tensor | None) -> Tensor:
         first = sum(self.design.depths[:i])
@@ -394,15 +390,16 @@ class CosineAttention(nn.Module):
         self.offsets = table(np.sign(offsets) * np.log2(1 + np.abs(offsets)) / math.log2(8))
         self.which = table(which.reshape(len(windows.places), -1))
 
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+    def forward(self, x: Tensor) -> Tensor:  # (B, h, w, D)
+        qkv = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B x windows, heads, N, head_dim)
         q = F.normalize(q, dim=-1) * self.log_scale.clamp(max=math.log(100)).exp()
         bias = (16 * self.bias(self.offsets).float().sigmoid()).T[None, :, self.which]  # (1, heads, N, N)
         bias = bias - bias.amax(-1, keepdim=True).detach()  # softmax is the same; bfloat16 is finer near 0
         if (mask := self.windows.mask(len(x))) is not None:
             bias = bias.where(mask, -math.inf)
         y = F.scaled_dot_product_attention(q, F.normalize(k, dim=-1), v, bias, scale=1.0)
-        return self.windows.join(self.out(y.transpose(1, 2).flatten(2)))
+        return self.windows.join(self.out(y.transpose(1, 2).flatten(2)))  # (B, h, w, D)
 
 
 class SwinV2Layer(nn.Module):
@@ -462,12 +459,12 @@ class FuXi(Backbone):
         self.up = nn.Sequential(nn.ConvTranspose2d(2 * dim, dim, 2, 2), Residual(dim))
         self.head = nn.ConvTranspose2d(dim, outputs, patch, patch)  # a linear map from a token to its patch
 
-    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:
-        tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))
-        x = skip = on_tokens(self.down, tokens).float()  # half precision would lose too much over 96 additions
+    def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:  # (B, inputs, H, W)
+        tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))  # (B, h, w, D)
+        x = skip = on_tokens(self.down, tokens).float()  # (B, h/2, w/2, D); half precision would not last 96 additions
         for block in self.blocks:
             x = block(x, noise)
-        x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]
+        x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]  # (B, h, w, D)
         return F.interpolate(self.head(x.permute(0, 3, 1, 2)).float(), maps.shape[2:], mode="bilinear")
 
 
@@ -491,7 +488,7 @@ class Clock(nn.Module):
         self.lat, self.lon = table(np.deg2rad(grid.lat)[:, None]), table(np.deg2rad(grid.lon))
         self.periods = nn.Buffer(log_spaced(3, 8760, self.size // 2, design.published), persistent=False)
 
-    def forward(self, time: Tensor) -> Tensor:
+    def forward(self, time: Tensor) -> Tensor:  # (B,) to (B, size, H, W)
         held, longest = torch.full_like(time, self.design.held_at), self.design.longest_wave
         if self.design.clock != "solar":
             elapsed = torch.where(self.periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
@@ -530,9 +527,6 @@ class Forecaster(nn.Module):
         self.holes = nn.Buffer(torch.zeros(len(channels), *grid.shape, dtype=torch.bool)) if design.masked else None
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
         self.seen = table(np.array([channel in self.inputs for channel in channels])[:, None, None])
-        self.floor = table(
-            np.array([0 if c.name in NEVER_NEGATIVE else -np.inf for c in channels], float)[:, None, None]
-        )
         self.precision = torch.float32  # of the backbone's products
 
     @property
@@ -547,10 +541,6 @@ class Forecaster(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.std.device
-
-    def tokens(self) -> list[int]:
-        """The number of tokens in each layer."""
-        return [math.prod(module.shape) for module in self.modules() if isinstance(module, Windows)]
 
     def passes(self, steps: int) -> int:
         """How often the network runs in a rollout of so many 6-hour steps."""
@@ -570,115 +560,64 @@ class Forecaster(nn.Module):
             frames = tuple(frame.where(self.seen, self.mean[: len(self.channels)]) for frame in frames)
         typical = self.change.view(self.design.frames, -1, 1, 1)  # (K, C, 1, 1)
         static = self.static.expand(len(time), -1, -1, -1)
-        inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]
+        inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]  # (B, C + S, H, W)
         if self.design.tendencies:  # each older frame gives way to the change from it to the next
             for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
                 maps[:, : len(self.channels)] = (newer - older) / typical[0]
-        stacked = torch.cat([*inputs, self.clock(time if self.design.published else time + STEP)], 1)
+        clock = self.clock(time if self.design.published else time + STEP)
+        stacked = torch.cat([*inputs, clock], 1)  # (B, inputs, H, W)
         half = self.precision != torch.float32
         with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
-            change = self.backbone(stacked.nan_to_num() if self.design.masked else stacked, noise)
+            change = self.backbone(stacked.nan_to_num() if self.design.masked else stacked, noise)  # (B, K x C, H, W)
         unit = typical if self.design.scaled_head else self.scale * (typical / typical[0])  # it grows with the lead
         return frames[-1][:, None] + change.float().unflatten(1, typical.shape[:2]) * unit
 
     def rollout(self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()) -> Iterator[Tensor]:
-        """Yield `steps` frames that follow `past` (B, T, C, H, W), whose last frame is at `time`.
+        """Yield `steps` frames of (B, C, H, W) that follow `past` (B, T, C, H, W), whose last frame is at `time`.
 
         In training, each pass of a longer rollout is recomputed in the backward pass, so that only one
-        pass's activations are alive at a time. An ensemble model draws anew for every pass: from
-        `seeds`, one for each of the B members, or else from torch's global generator.
+        pass's activations are alive at a time.
         """
-        if self.design.dropout_ensemble and len(past) > 1:  # each member alone, as drop path skips for a whole batch
-            members = [self.rollout(past[i, None], time[i, None], steps, seeds[i : i + 1]) for i in range(len(past))]
-            yield from map(torch.cat, zip(*members, strict=True))
-            return
-        frames = list(past[:, -self.history :].unbind(1))
+        frames, noises = list(past[:, -self.history :].unbind(1)), self.noises(len(past), seeds)
         recompute = steps > self.design.frames and torch.is_grad_enabled()
-        generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(past)
         for step in range(0, steps, self.design.frames):
-            noise = None
-            if self.design.noise:
-                noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
-                noise = noise.to(past.device, non_blocking=True)
-            inputs = time + STEP * step, noise, *frames
-            with (
-                seeded(seed_from(*seeds, step), past.device)
-                if self.design.dropout_ensemble and seeds
-                else nullcontext()
-            ):
-                new = (checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)).unbind(1)
+            inputs = time + STEP * step, next(noises), *frames
+            new = (checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)).unbind(1)
             frames = [*frames, *new][-self.history :]
             yield from new[: steps - step]
 
-    def ensemble(self, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int) -> Iterator[Tensor]:
-        """What is written and scored: like `rollout`, but (B, members, C, H, W), and with no negative rain or humidity.
-
-        A member depends on the seed, its start and its number.
-        """
-        past = self.with_holes(past)
-
-        def group(own: range) -> Iterator[Tensor]:
-            seeds = [seed_from(seed, int(start) % 2**32, member) for start in starts for member in own]
-            time = torch.tensor(starts.repeat(len(own)), device=past.device)
-            copies = past[:, None].expand(-1, len(own), *past.shape[1:]).flatten(0, 1)
-            for frame in self.rollout(copies, time, steps, seeds):
-                yield self.with_holes(frame).maximum(self.floor).unflatten(0, (-1, len(own)))
-
-        groups = [group(range(members)[i : i + MEMBERS_AT_ONCE]) for i in range(0, members, MEMBERS_AT_ONCE)]
-        return (torch.cat(frames, 1) for frames in zip(*groups, strict=True))
+    def noises(self, batch: int, seeds: Sequence[int]) -> Iterator[Tensor | None]:
+        """An ensemble's (B, noise) for each pass: from a seed for each member, or else from torch's generator."""
+        generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * batch
+        while self.design.noise:
+            noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
+            yield noise.to(self.device, non_blocking=True)
+        yield from itertools.repeat(None)
 
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
 
-    def place(
-        self, device: torch.device, precision: str | torch.dtype | None = None, source: str | Path = ""
-    ) -> "Forecaster":
-        """Move to a device, and round the products' weights to the precision that they run in.
-
-        With the checkpoint that it came from, each large weight is mapped alone, and let go once it is rounded.
-        """
-        if self.design.published and not precision:  # the authors run them only in float16, which a CPU does slowly
-            precision = "float16" if device.type == "cuda" else None if self.design.bfloat16_checked else "float32"
-        self.precision = pick_precision(precision, device, self.design.dim)
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-                if source and self.precision != torch.float32 and module.weight.numel() > 2**22:
-                    saved = read_checkpoint(source, verify=False)
-                    if saved["identity"] == self.identity:  # a live run may have saved since
-                        module.weight.data = saved["weights"][f"{name}.weight"]
-                module.to(device, self.precision)
-        return self.to(device)
-
-    def twin(self) -> "Forecaster":
-        """Another on the same weights' memory, which can be placed without changing this one."""
-        return copy.deepcopy(self, {id(w): nn.Parameter(w.data, w.requires_grad) for w in self.parameters()})
-
-    def speed_up(self, asked: bool | None, passes: float, batch: int) -> bool:
-        """Compile if asked to or, by default, if this many forward passes repay it. Returns whether it did."""
-        sizes = [batch * tokens * self.design.dim for tokens in self.tokens()]
-        compiled = should_compile(asked, self.device, sizes, passes)
-        if compiled:
-            self.compile_layers()
-        return compiled
-
-    def compile_layers(self, **options: Any) -> None:
-        """Compile layer by layer: layers of one shape share the code, and drop path stays outside it."""
-        torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
-        for block in self.blocks:
-            for layer in block.layers:
-                layer.compile(dynamic=False, **options)
+    def place(self, device: torch.device, precision: str | torch.dtype | None = None) -> "Forecaster":
+        """Like `to`, but only the products' weights take the precision."""
+        self.precision = self.design.precision_on(device, precision)
+        return cast_products(self, device, self.precision)
 
 
-def seed_from(*key: int) -> int:
-    """A seed for torch that depends on these numbers alone."""
-    return int(np.random.SeedSequence(key).generate_state(1)[0])
+def roll_members(
+    model: Forecaster, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()
+) -> Iterator[Tensor]:
+    """`rollout`, but where dropout makes the members, each runs alone: drop path skips a layer for a whole batch."""
+    if not model.design.dropout_ensemble:
+        return model.rollout(past, time, steps, seeds)
 
+    def member(i: int) -> Iterator[Tensor]:
+        frames = model.rollout(past[i, None], time[i, None], steps)
+        for step in range(steps):
+            with seeded(seed_from(seeds[i], step), past.device) if seeds else nullcontext():
+                frame = next(frames)
+            yield frame
 
-def ensemble_size(models: Iterable[Forecaster], members: int | None) -> int:
-    noisy = any(model.design.is_ensemble for model in models)
-    if members and members > 1 and not noisy:
-        raise UserError("--members needs an ensemble model; make one with train.py --init-from RUN --ensemble 2")
-    return members or (8 if noisy else 1)
+    return map(torch.cat, zip(*map(member, range(len(past))), strict=True))
 
 
 # ---- Checkpoints

@@ -20,29 +20,29 @@ import xarray as xr
 from torch import Tensor
 
 import train
-from data import DEFAULT_STORE, Store
-from forecast import Initial, initial_frames
+from data import DEFAULT_STORE, Store, is_store
 from formats import downloads
-from formats.fields import attempt, usable
+from formats.choosing import usable
 from formats.files import open_zarr
 from formats.frames import Reader
-from model import Design, Forecaster, save
-from support import runs
+from model import Design, Forecaster, roll_members, save
 from support.cli import Parser, command
 from support.errors import UserError, first_line, listed, needs_extra
-from support.files import is_store, locked
+from support.files import locked
 from support.grids import Grid
 from support.hardware import pick_precision
 from support.periods import STEP, Period, Periods, dates, hours
 from support.record import Record
-from support.variables import VARIABLES, Channel, otter_channels
+from support.retries import attempt
+from support.variables import OTTER_STATICS, Channel, named_channels
+from workflow import runs
+from workflow.analysis import Initial, initial_frames
 
 NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
 IN_THOUSANDS = "geopotential", "geopotential_at_surface", "mean_sea_level_pressure"  # in their statistics
 TOLERANCE, MEMBER_TOLERANCE = 0.05, 0.7  # of the 24 h change
 LESS_MEMORY = "an import holds the weights in float32; import on a larger machine, and copy the run"
-CHANNELS = [channel for channel in otter_channels() if VARIABLES[channel.name].kind != "static"]
-STATICS = [channel for channel in otter_channels() if channel not in CHANNELS]
+CHANNELS, STATICS = named_channels(), OTTER_STATICS
 THEIR_STAGES = "down_swin_stages.0", "down_swin_stages.1", "bottom_swin_stage", "up_swin_stages.0", "up_swin_stages.1"
 THEIR_NAMES = {
     "embed": "tokeniser.conv", "position": "embedding.linear", "head": "final_conv", "fuse": "fusion_conv_layers",
@@ -185,7 +185,7 @@ def read_statistic(file: xr.Dataset) -> Tensor:
 def read_static(era5: Sequence[str], grid: Grid) -> Tensor:
     if is_store(era5[0]):
         store = Store(era5[0])
-        maps = dict(zip(store.statics, store.static, strict=True)) if store.grid.matches(grid) else {}
+        maps = store.static_fields() if store.grid.matches(grid) else {}
     else:
         with downloads.open_source(era5, grid) as found:
             fields = [field for field in usable(found, [c.name for c in STATICS]) if field.channels()[0] in STATICS]
@@ -221,13 +221,14 @@ def forecast_from(model: Forecaster, initial: Initial, steps: int) -> np.ndarray
     """Also sets the size of a 6-hour change, which is not published."""
     past = torch.from_numpy(initial.frames)
     model.change[:, 0, 0] = past.diff(dim=0).square().mean((0, 2, 3)).sqrt()
-    *_, last = model.rollout(past[None], torch.tensor([initial.time]), steps, seeds=[0])
+    *_, last = roll_members(model, past[None], torch.tensor([initial.time]), steps, seeds=[0])
     return last[0].numpy()
 
 
 def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
     """Of (C, H, W) values, in standard deviations."""
-    return float(np.sqrt(np.mean((difference / model.scale.numpy()[columns]) ** 2 * model.grid.area())))
+    error = torch.from_numpy(difference) / model.scale[columns]
+    return train.mse(error[None, None], torch.from_numpy(model.grid.area())).mean().sqrt().item()
 
 
 def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> Check:
@@ -282,7 +283,7 @@ def prove(model: Forecaster, check: Check) -> None:
         model.precision = torch.bfloat16
         rounded = forecast_from(model, check.initial, check.steps)
         moved, change = rounded - exact, exact - check.initial.frames[-1]  # by field: a mean would hide one's harm
-        worst = np.max([rms(model, moved[i], i) / rms(model, change[i], i) for i in range(len(change))])
+        worst = np.max([rms(model, moved[[i]], [i]) / rms(model, change[[i]], [i]) for i in range(len(change))])
         safe = bool(check.judge(rounded)[0] and worst <= TOLERANCE)
         model.design, model.precision = replace(model.design, bfloat16_checked=safe), torch.float32
         verdict = "passes, so a CPU will use that" if safe else "fails, so a CPU will use float32"

@@ -11,7 +11,6 @@ Recipes, backbones and parents are tables of other defaults, and `merge` lays on
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,19 +19,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, Design, Forecaster, load, read_checkpoint, save, seed_from
+from model import BACKBONES, Design, Forecaster, load, roll_members
 from muon import Muon
-from support import cli, hardware, lineage, processes, runs, toy
-from support.cli import CHANCE, COUNT, REAL, SHARE, as_typed, flag_group, number
+from support import cli, hardware, processes
+from support.cli import CHANCE, COUNT, REAL, SHARE, WHOLE, as_typed, flag_group, number
 from support.errors import UserError
 from support.grids import parse_region, weights_in
-from support.periods import split, spread
 from support.processes import RANK, WORLD
-from support.stats import fair_crps
-from support.variables import Channel, is_named, marked
+from support.variables import Channel, is_named
+from workflow import lineage, runs, toy
+from workflow.building import LESS_MEMORY, build
+from workflow.placing import speed_up, twin
+from workflow.progress import reporting
 
 # ---- The flags
 
@@ -63,12 +63,12 @@ class Settings:
     epochs: float = schedule(20, "length in passes over the training period", type=COUNT)
     steps: int | None = schedule(None, "length in optimiser steps, instead of --epochs", type=COUNT)
     lr: float = schedule(2e-4, "peak learning rate", type=REAL)
-    warmup: int | None = schedule(None, "warm-up steps (500, or a tenth of a shorter run)", type=number(int, 0))
+    warmup: int | None = schedule(None, "warm-up steps (500, or a tenth of a shorter run)", type=WHOLE)
     final_lr: float = schedule(0.01, "the share of --lr at which the schedule ends", type=SHARE)
     cooldown: float = schedule(0.0, "no cosine: hold the rate, then lower it over this share of the run", type=SHARE)
     weight_decay: float = schedule(0.1, "decoupled, on every weight", type=REAL)
     clip: float = schedule(10.0, "largest gradient norm", type=number(float, 1e-6))
-    loss: str = schedule("rmse", "each channel's area-weighted error", choices=("rmse", "l1", "mse"))
+    loss: str = schedule("rmse", "rmse, l1, mse, or a name that you add to LOSSES", metavar="NAME")
     loss_weights: tuple[str, ...] = schedule((), "a variable's total, such as msl=1", nargs="+", type=cli.loss_weight)
 
     init_from: str | None = tuning(None, "start from this model, with its store and design", metavar="CHECKPOINT")
@@ -79,7 +79,7 @@ class Settings:
     recipe: str | None = network(None, "a set of defaults (paper; the demo uses tuned)", choices=("paper", "tuned"))
     arch: str = network(Design.arch, "the backbone, which brings its own defaults", choices=BACKBONES)
     dim: int = network(Design.dim, "width of a token", type=COUNT)
-    depths: tuple[int, ...] = network(Design.depths, "blocks per stage (1 4 1)", nargs="+", type=number(int, 0))
+    depths: tuple[int, ...] = network(Design.depths, "blocks per stage (1 4 1)", nargs="+", type=WHOLE)
     heads: int = network(Design.heads, "attention heads", type=COUNT)
     window: int = network(Design.window, "side of a window, in tokens (from the grid; 15 on 240x121)", type=COUNT)
     patch: int = network(Design.patch, "side of a token, in grid points", type=COUNT)
@@ -105,13 +105,15 @@ class Settings:
             flags |= {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
         if typed.get("low_memory") and not typed.keys() & {"batch_size", "accum"}:
             flags |= dict(batch_size=1, accum=flags.get("batch_size", cls.batch_size) * flags.get("accum", cls.accum))
+        if flags.get("loss", cls.loss) not in LOSSES:
+            raise UserError(f"there is no --loss {flags['loss']}; choose from {', '.join(LOSSES)}")
         flags["depths"] = BACKBONES[flags.get("arch", cls.arch)].stages(flags.get("depths", cls.depths))
         return cls(**flags)
 
     def design(self, parent: Design | None = None) -> Design:
         """What the model flags say. The design's other fields stay as a parent has them."""
         base = parent or Design()
-        return replace(base, **{name: value for name, value in vars(self).items() if hasattr(base, name)})
+        return replace(base, **{name: value for name, value in vars(self).items() if name in vars(base)})
 
     @property
     def longest(self) -> int:
@@ -148,18 +150,35 @@ ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
 DEMO = dict(dim=48, steps=500, batch_size=4, accum=1, lr=1e-2)
 DEMO_ROLLOUT = dict(steps=80, lr=1e-3, val_every=1000)
 DEMO_WIDEST, DEMO_HEAD = 512, 16  # the widest network that is still a demo, and the width of one of its heads
-ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the rest
-
-LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory, or a smaller model"
-SAVE_SECONDS = 25 * 60
-VALIDATION_SAMPLES = 64
-VALIDATED = "step {step}: validation loss {val_loss:.4f}, persistence {val_persistence:.4f}"
-MOST_SKIPPED = 10  # non-finite steps in a row
 LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the steps between tries of a larger one
 UPDATE_ELEMENTS = 2**27  # weights whose float32 gradients are alive at once
 
 
 # ---- The loss
+
+
+def fair_crps(errors: Tensor) -> Tensor:
+    """The CRPS from the members' errors (B, M, ...), unbiased at any M. For one member, the absolute error."""
+    members = errors.size(1)
+    score = errors.abs().mean(1)
+    for i in range(1, members):
+        score = score - (errors[:, :i] - errors[:, i : i + 1]).abs().sum(1) / (members * (members - 1))
+    return score
+
+
+def mse(error: Tensor, area: Tensor) -> Tensor:  # (B, M, C, H, W) to (B, C), as for every loss
+    return (error.square().mean(1) * area).mean((2, 3))
+
+
+def rmse(error: Tensor, area: Tensor) -> Tensor:
+    return (mse(error, area) + 1e-12).sqrt()  # the root's slope is infinite at 0
+
+
+def crps(error: Tensor, area: Tensor) -> Tensor:
+    return (fair_crps(error) * area).mean((2, 3))
+
+
+LOSSES = dict(rmse=(rmse, "sum"), crps=(crps, "sum"), l1=(crps, "mean"), mse=(mse, "mean"))  # and how channels join
 
 
 def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], uniform: bool) -> Tensor:
@@ -183,12 +202,12 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
 
 
 class Loss(nn.Module):
-    """Each channel's area-weighted error, in standard deviations; then a weighted sum over channels."""
+    """Each channel's area-weighted error, in standard deviations; then a weighted sum or mean over channels."""
 
     def __init__(self, model: Forecaster, kind: str, overrides: Sequence[str], region: Sequence[str] = ()) -> None:
         super().__init__()
-        self.kind, self.holes = kind, model.holes
-        self.scale = nn.Buffer(model.scale)
+        self.by_channel, joined_by = LOSSES[kind]
+        self.scale, self.holes = nn.Buffer(model.scale), model.holes
         area = torch.tensor(model.grid.area(), dtype=torch.float32, device=model.device)
         if region:
             area = (area + area.new_tensor(weights_in(model.grid, parse_region(region)))) / 2
@@ -196,18 +215,14 @@ class Loss(nn.Module):
             area = area * ~self.holes / (area * ~self.holes).mean((1, 2), keepdim=True)
         self.area = nn.Buffer(area)
         weights = channel_weights(model.channels, overrides, model.backbone.equal_weights)
-        self.weights = nn.Buffer(weights if kind in ("rmse", "crps") else weights / weights.sum())  # FuXi's are means
+        self.weights = nn.Buffer(weights / weights.sum() if joined_by == "mean" else weights)
         self.to(model.device)
 
     def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:
         """`truth` is (B, C, H, W). An ensemble's forecast has each sample's M members in a row: (B x M, C, H, W)."""
-        error = (forecast.unflatten(0, (len(truth), -1)) - truth[:, None]) / self.scale
+        error = (forecast.unflatten(0, (len(truth), -1)) - truth[:, None]) / self.scale  # (B, M, C, H, W)
         error = error if self.holes is None else error.masked_fill(self.holes, 0)
-        error = fair_crps(error) if self.kind in ("l1", "crps") else error.square().mean(1)
-        error = (error * self.area).mean((2, 3))
-        if self.kind == "rmse":
-            error = (error + 1e-12).sqrt()  # the root's slope is infinite at 0
-        return (error * self.weights).sum(1).mean()
+        return (self.by_channel(error, self.area) * self.weights).sum(1).mean()
 
 
 def over_leads(model: Forecaster, loss: Loss, forecasts: Iterable[Tensor], future: Sequence[Tensor]) -> Tensor:
@@ -221,7 +236,7 @@ def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor, m
     """The mean loss over all of the (B, T, C, H, W) frames that follow the model's history."""
     past, future = frames[:, : model.history], frames[:, model.history :].unbind(1)
     past, time = (x.repeat_interleave(members, 0) for x in (past, times[:, model.history - 1]))
-    return over_leads(model, loss, model.rollout(past, time, len(future)), future)
+    return over_leads(model, loss, roll_members(model, past, time, len(future)), future)
 
 
 Objective = Callable[[Forecaster, Loss, Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
@@ -266,14 +281,6 @@ def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterat
             yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
 
-def validation_rows(model: Forecaster, store: Store, ahead: int) -> np.ndarray | None:
-    """The (N, T) rows of samples from all over the validation period, if there is one; the same ones every time."""
-    if not model.record.periods.val:
-        return None
-    rows = store.samples(model.record.periods.val, model.history, ahead, inside=False)
-    return spread(rows, VALIDATION_SAMPLES)[:, None] + np.arange(1 - model.history, ahead + 1)
-
-
 # ---- One step
 
 
@@ -314,7 +321,7 @@ class Trainer:
             block.recompute = settings.low_memory
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
-        self.working = model if precision == torch.float32 else model.twin().place(device, precision)
+        self.working = model if precision == torch.float32 else twin(model).place(device, precision)
         self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
         self.optimisers = make_optimisers(model, settings, precision)
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
@@ -355,8 +362,8 @@ class Trainer:
                 weight.grad = None
                 working.copy_(weight)
 
-    def overflowed(self, step: int, loss: float, norm: float) -> bool:
-        """Whether float16's loss scale was too large for this step. Sets the scale for the next one."""
+    def rescale(self, step: int, loss: float, norm: float) -> bool:
+        """Set float16's loss scale for the next step. Returns whether it was too large for this one."""
         if self.working.precision != torch.float16:
             return False
         too_large = math.isfinite(loss) and not math.isfinite(norm) and self.loss_scale > 1
@@ -367,7 +374,8 @@ class Trainer:
         return too_large
 
     @torch.no_grad()
-    def validate(self, store: Store, rows: np.ndarray) -> dict[str, float]:
+    def validate(self, store: Store, rows: np.ndarray) -> list[float]:
+        """The loss on some (N, T) rows, and that of persistence."""
         model, size = self.working.eval(), self.settings.batch_size
         totals = torch.zeros(2, device=model.device)
         for frames, times in store.batches((rows[i : i + size] for i in range(0, len(rows), size)), model.device):
@@ -376,157 +384,44 @@ class Trainer:
             forecast = rollout_loss(model, self.loss, frames, times, self.settings.ensemble)
             totals += len(frames) * torch.stack([forecast, persistence])
         model.train()
-        return dict(zip(("val_loss", "val_persistence"), (totals / len(rows)).tolist(), strict=True))
-
-    def save(self, out: Path) -> None:
-        if RANK == 0:
-            if not all(weight.isfinite().all() for weight in self.model.parameters()):
-                raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
-            states = [optimiser.state_dict() for optimiser in self.optimisers]
-            save(self.model, out / "resume.pt", private=True, optimisers=states, loss_scale=self.loss_scale)
-            if self.model.record.step:
-                save(self.model, out / "model.pt")
-        processes.wait_for_all()  # torchrun kills them all soon after one has exited
-
-    def restore(self, out: Path) -> None:
-        saved = read_checkpoint(out / "resume.pt", verify=False)  # loading its weights did that
-        for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
-            optimiser.load_state_dict(state)
-        if self.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
-            self.loss_scale = saved["loss_scale"]
+        return (totals / len(rows)).tolist()
 
 
 # ---- The loop
-
-
-def announce(model: Forecaster, store: Store, settings: Settings, compiled: bool) -> None:
-    contents = f"{store.grid}, {len(model.channels)} channels and {len(model.statics)} static"
-    device = f"{model.device} x {WORLD}" if WORLD > 1 else model.device
-    print(marked(f"data: {store.path}, {contents}", store.synthetic))
-    print("periods:", ", ".join(f"{name} {part or 'none'}" for name, part in model.record.periods._asdict().items()))
-    print(f"device: {device}, {hardware.precision_name(model.precision)}" + (", compiled" if compiled else ""))
-    print(f"model: {model.design.arch}, {model.size():,} parameters")
-    print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 
 def fit(
     model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None, made: Store | None = None
 ) -> None:
     """Train from the step reached. `objective` replaces `rollout_loss`; `made` replaces the training period."""
-    out, record, per_step = Path(settings.out), model.record, settings.samples_per_step
-    first, steps, source = record.step, record.steps, made or store
-    validation = validation_rows(model, store, settings.ahead)
-    val_every = settings.val_every or min(math.ceil(steps / 5), 1000)
-    trainer = Trainer(model, settings, objective)
-    passes = sum(model.passes(horizon(settings, step, steps)) for step in range(first, steps))
-    passes *= 3 * settings.passes_per_step  # a backward one counts as two
-    compiled = trainer.working.speed_up(settings.compile, passes, settings.batch_size * settings.ensemble)
-    announce(trainer.working, store, settings, compiled)
-    if first:
-        trainer.restore(out)
-    else:
-        trainer.save(out)  # so that --resume finds the run, however early it is killed
-    runs.describe(model, out)
-
+    trainer, source = Trainer(model, settings, objective), made or store
+    first, steps = model.record.step, model.record.steps
+    passes = settings.passes_per_step * sum(model.passes(horizon(settings, i, steps)) for i in range(first, steps))
+    work = 3 * passes, settings.batch_size * settings.ensemble  # a backward pass counts as two
+    compiled = speed_up(trainer.working, settings.compile, *work)
     batches = source.batches(training_rows(model, source, settings), model.device)
-    bar = tqdm(desc="train", initial=first, total=steps, unit="step", disable=RANK > 0 or None)
-    in_a_row, saved_at = 0, time.monotonic()
-    with runs.open_log(out / "log.csv", first) as log, processes.stop_requests() as stops, bar:
+
+    with reporting(trainer, store, source, compiled) as progress:
         for step in range(first, steps):
-            began, waited, rate = time.monotonic(), source.waited, learning_rate(settings, step, steps)
-            torch.manual_seed(seed_from(settings.seed, step, RANK))
-            results = trainer.gradient(batches, step)
-            overdue = float(time.monotonic() - saved_at > SAVE_SECONDS)
-            loss, norm, stopping, overdue = processes.mean(*results, len(stops), overdue)  # the step's one wait
-            finite = math.isfinite(loss + norm)
-            if finite:
+            torch.manual_seed(hardware.seed_from(settings.seed, step, RANK))
+            loss, norm = progress.wait_for(*trainer.gradient(batches, step))
+            rate = learning_rate(settings, step, steps)
+            if math.isfinite(loss + norm):
                 trainer.update(rate, norm)
-                in_a_row = 0
-            if not trainer.overflowed(step, loss, norm) and not finite:
-                in_a_row += 1
-                record.skipped += 1
-                bar.write(f"step {step + 1}: skipped, as its loss or gradient is not finite ({record.skipped} so far)")
-                if in_a_row >= min(MOST_SKIPPED, steps):
-                    raise UserError(f"{in_a_row} steps in a row were not finite; start again with a lower --lr")
-
-            done, seconds = step + 1, time.monotonic() - began
-            record.step, record.seconds = done, record.seconds + seconds * WORLD
-            waiting = (source.waited - waited) / seconds
-            disk = f", {waiting:.0%} waiting for the disk" if waiting > 0.1 else ""
-            bar.set_postfix_str(f"loss {loss:.4f}, {per_step / seconds:.1f} samples/s{disk}", refresh=False)
-            bar.update()
-            row = dict(step=done, samples=done * per_step, seconds=round(record.seconds, 3), lr=rate, loss=loss)
-            row |= dict(horizon=horizon(settings, step, steps), grad_norm=norm, skipped=record.skipped)
-            if validation is not None and RANK == 0 and (done % val_every == 0 or done == steps):
-                row |= trainer.validate(store, validation)
-                bar.write(VALIDATED.format(**row))
-            if done == first + 3 and RANK == 0:  # the first steps include compiling
-                bar.write(f"at this speed, the run ends in {tqdm.format_interval((steps - done) * seconds)}")
-            log.writerow(row)
-            if stopping or done == steps:
+            overflowed = trainer.rescale(step, loss, norm)
+            progress.report(loss, norm, overflowed, lr=rate, horizon=horizon(settings, step, steps))
+            if progress.stopping:
                 break
-            if overdue or (settings.save_every and done % settings.save_every == 0):
-                trainer.save(out)
-                saved_at = time.monotonic()
-        trainer.save(out)
-    if not record.finished:
-        raise SystemExit(f"stopped and saved at step {record.step}; continue with --resume --out {out}")
-    print(f"saved {out / 'model.pt'}")
 
 
-# ---- Setting a run up
-
-
-def check_memory(design: Design, store: Store, settings: Settings) -> None:
-    """Refuse a run that plainly cannot fit, by a low estimate of what it needs."""
-    device = hardware.pick_device(settings.device)
-    with torch.device("meta"):
-        model = Forecaster(design, store.grid, store.channels, store.statics)
-    state = model.size() * (16 if settings.optimizer == "adamw" else 12)  # weights, gradients and moments
-    tokens = max(model.tokens(), default=0) if settings.low_memory else sum(model.tokens())
-    tokens *= settings.samples_per_step // WORLD // settings.passes_per_step * settings.ensemble
-    activations = 20 * tokens * design.dim * hardware.pick_precision(settings.precision, device, design.dim).itemsize
-    hardware.check_fits(state + activations, device, f"{model.size():,} parameters at this batch size", LESS_MEMORY)
-
-
-def build(design: Design, store: Store, settings: Settings, parent: Forecaster | None = None) -> Forecaster:
-    """A new forecaster for a store: random weights, a record, and statistics unless a parent has them all."""
-    if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
-        raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
-    history, ahead = BACKBONES[design.arch].history, settings.ahead
-    train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
-    if parent:
-        periods = lineage.inherited_periods(parent, store, train, val, rollouts=ahead > settings.frames)
-    else:
-        periods = split(store.times, train, val)
-    if not val and periods.val and not len(store.find_samples(periods.val, history, ahead, inside=False)):
-        periods = periods._replace(val=None)  # the default one is too short for a sample
-    samples = store.samples(periods.train, history, ahead)
-    steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
-    design = lineage.fitted_to_data(design, store, periods.train, parent)
-    check_memory(design, store, settings)
-
-    torch.manual_seed(settings.seed)
-    static = lineage.static_fields(store, parent)
-    model = Forecaster(design, store.grid, store.channels, list(static))
-    model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
-    if model.holes is not None:
-        model.holes.copy_(torch.from_numpy(store.holes))
-    known = {*parent.channels, *parent.statics} if parent and parent.design.frames >= design.frames else set()
-    if not {*model.channels, *model.statics} <= known:
-        mean, std = store.statistics(periods.train, model.static.numpy())
-        change = store.typical_change(periods.train, design.frames)
-        for buffer, values in (model.mean, mean), (model.std, std), (model.change, change):
-            buffer.copy_(torch.from_numpy(values)[:, None, None])
-    model.record = lineage.new_record(store, periods, runs.kept(settings), steps, parent.record if parent else None)
-    return model
+# ---- Each kind of run's defaults
 
 
 def scratch_settings(kind: Any, typed: dict[str, Any], demo: bool = False) -> Any:
     """The settings of a model with no parent."""
     backbone = BACKBONES[typed.get("arch", Design.arch)]
-    for flag in typed.keys() & backbone.ignores:
-        raise UserError(f"{as_typed(flag, typed[flag])} does not apply to --arch {typed['arch']}")
+    if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
+        raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
     recipe = typed.get("recipe", "tuned" if demo else "paper")
     dim = typed.get("dim", DEMO["dim"])
     heads = next(n for n in range(max(1, dim // DEMO_HEAD), 0, -1) if dim % (4 * n) == 0 or n == 1)
@@ -570,13 +465,7 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
         lineage.conversion(parent, typed["frames"]) if converts else {},
         typed=typed,
     )
-    for flag, own in vars(parent.design).items():
-        if flag not in ADJUSTABLE and getattr(settings, flag, own) != own:
-            raise UserError(f"{settings.init_from} has {as_typed(flag, own)}, which its weights fix; leave that out")
-    if parent.design.dropout_ensemble and not (settings.dropout or settings.drop_path):
-        raise UserError(f"{settings.init_from} makes its members by dropout and drop path; leave those flags out")
-    if settings.recipe not in (None, parent.record.pretraining["recipe"]):
-        raise UserError(f"{settings.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
+    lineage.check_flags(parent, settings)
     model = build(settings.design(parent.design), store, settings, parent)
     lineage.adapt(parent, model)
     return model, store, settings

@@ -1,1 +1,1 @@
-"""All that knows someone else's format. It imports only the vocabulary and the errors."""
+"""All that knows someone else's format. It imports only support/."""

@@ -20,12 +20,13 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import PATIENCE, Field, Unusable, attempt, http_status
+from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
 from support.errors import TryLater, UserError, first_line, listed, needs_extra, size_text
 from support.files import atomic, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
+from support.retries import PATIENCE, attempt, http_status
 from support.variables import Channel
 
 BUCKET = "https://storage.googleapis.com/weatherbench2/datasets/era5"

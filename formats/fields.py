@@ -6,7 +6,6 @@ that cannot be used becomes an `Unusable`, which stops a command only if it was 
 
 import math
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,16 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
+from formats.names import identify, levels_in_names
 from formats.timing import Timing, not_an_analysis, timing, whole_hours
-from support.errors import TryLater, UserError, first_line, listed
+from support.errors import UserError
 from support.grids import REGIONS, Grid
 from support.periods import STEP
-from support.variables import GRAVITY, RAIN, VARIABLES, Channel, is_accumulated, is_named
+from support.retries import attempt
+from support.variables import GRAVITY, RAIN, VARIABLES, Channel, is_accumulated
 
-PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
-PATIENCE = 60  # seconds of silence from a server
 AXES = {  # the names that they go by, where CF attributes do not tell
     "time": ("valid_time", "time"),
     "level": ("pressure_level", "level", "plev", "isobaricinhpa", "lev"),
@@ -31,14 +29,6 @@ AXES = {  # the names that they go by, where CF attributes do not tell
     "longitude": ("longitude", "lon"),
 }
 ORIGIN = "model", "checkpoint", "trained_on", "source", "synthetic", "attribution"
-ALIASES = {  # other centres' names, and CF's for the same thing in other units
-    "z": "gh hgt zg h geopotential_height", "t": "air ta", "q": "shum hus qv", "r": "rhum hur", "u": "uwnd ua",
-    "v": "vwnd va", "w": "omega wap", "msl": "slp psl prmsl air_pressure_at_sea_level", "t2m": "2t t2 var_2t tas",
-    "u10": "10u var_10u u10m uas", "v10": "10v var_10v v10m vas", "tp": "total_precipitation tp06 tp6h apcp",
-    "geopotential_at_surface": "orography orog surface_altitude phis", "lsm": "land_area_fraction",
-}  # fmt: skip
-ALIAS_OF = {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
-AT_HEIGHT = {("temperature", 2.0): "t2m", ("u_component_of_wind", 10.0): "u10", ("v_component_of_wind", 10.0): "v10"}
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
 UNSTATED_UNITS = dict.fromkeys(["gh", "hgt", "zg", "geopotential_height", "orog", "orography"], "m")
 UNSTATED_UNITS |= {"relative_humidity": "1", "apcp": "mm"}  # WeatherBench 2's, NCEP's. The others have ERA5's
@@ -72,33 +62,6 @@ def conversion(units: str, to: str) -> tuple[float, float] | None:
         own, other = re.sub(pattern, short, own), re.sub(pattern, short, other)
     kinds = UNITS.get(to, {}) | {other: (1, 0)}
     return next((factors for spellings, factors in kinds.items() if own in spellings.split()), None)
-
-
-def http_status(error: BaseException | None) -> int:
-    """Of a failed request, as aiohttp, urllib, requests and httpx give it; or 0."""
-    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
-
-
-def attempt(source: str, action: Callable[[], Any]) -> Any:
-    """Do some reading. A download that fails is tried again; whatever fails in the end names its source."""
-    pauses = iter(PAUSES if "://" in source else ())
-    while True:
-        try:
-            return action()
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:  # each format's library has errors of its own
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            if "://" not in source:
-                raise UserError(
-                    f"cannot read {source}: it is truncated, damaged or not weather data ({cause})"
-                ) from error
-            if isinstance(error, FileNotFoundError | ValueError) or http_status(error) in (401, 403):
-                raise UserError(f"cannot read {source} ({cause}); check the address, or use another copy") from error
-            if (pause := next(pauses, None)) is None:
-                raise TryLater(f"cannot read {source} ({cause}); the same command continues from here") from error
-            tqdm.write(f"download failed ({cause}); trying again in {pause} s")
-            time.sleep(pause)
 
 
 @dataclass(eq=False)
@@ -282,18 +245,6 @@ def canonical(
     return found
 
 
-def levels_in_names(dataset: xr.Dataset, keys: Sequence[Any]) -> dict[Any, tuple[str, float]]:
-    """The variable and the level of such as z500 and t_850. u10 is no level, nor is ERA5's u100, the wind at 100 m."""
-    found: dict[Any, tuple[str, float]] = {}
-    for key in keys:
-        match = re.fullmatch(r"(\D+?)_?(\d{2,4})(hpa)?", key.lower())
-        in_metres = re.search(r"\d ?m(et(re|er)s?)?\b", str(dataset[key].attrs.get("long_name")))
-        if match and not in_metres and identify(key, {}, False) == key:
-            name = identify(match[1], {}, True)
-            found |= {key: (match[1], float(match[2]))} if name in VARIABLES and VARIABLES[name].kind == "upper" else {}
-    return {} if found.keys() <= {"u100", "v100"} else found
-
-
 def unusable(
     array: xr.Variable,
     kind: str | None,
@@ -330,45 +281,6 @@ def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | N
     return usual if marked or is_accumulated(name, str(attrs.get("units"))) else 0
 
 
-def identify(key: str, attrs: dict[Any, Any], on_levels: bool, height: float = 0.0) -> str:
-    """A variable's WeatherBench name, by ERA5's names, its CF name or an alias; or else its own name."""
-    standard = str(attrs.get("standard_name"))
-    by_cf = next((name for name, known in VARIABLES.items() if known.cf == standard), ALIAS_OF.get(standard, ""))
-    for asked in key, by_cf, ALIAS_OF.get(key.lower(), ""):
-        names = [name for name in VARIABLES if is_named(name, asked)]  # `z` is geopotential, and also orography
-        if fitting := [name for name in names if (VARIABLES[name].kind == "upper") == on_levels]:
-            return fitting[0]
-        if names and (names[0], height) in AT_HEIGHT:
-            return identify(AT_HEIGHT[names[0], height], {}, False)
-        if names and (asked == key or VARIABLES[names[0]].kind != "upper"):
-            return names[0]
-    return key
-
-
-def answers_to(variable: Field | Unusable, asked: str) -> bool:
-    return asked.lower() == variable.key.lower() or is_named(variable.name, ALIAS_OF.get(asked.lower(), asked))
-
-
-def usable(found: Sequence[Field | Unusable], asked: Sequence[str] | None) -> list[Field]:
-    """The fields. An unusable variable is refused if it was asked for and has no other source, or if all are so."""
-    fields = [x for x in found if isinstance(x, Field)]
-    faults = [x for x in found if isinstance(x, Unusable)]
-    lacking = [name for name in asked or () if not any(answers_to(field, name) for field in fields)]
-    for fault in faults:
-        if any(answers_to(fault, name) for name in lacking) or all(field.times is None for field in fields):
-            raise UserError(f"{fault.source}: {fault.name} {fault.why}")
-    for why in dict.fromkeys(fault.why for fault in faults if not asked or any(answers_to(fault, x) for x in asked)):
-        names = list(dict.fromkeys(f"{fault.key} in {fault.source}" for fault in faults if fault.why == why))
-        print(f"passed over {listed(names)}: it {why.partition(';')[0]}")
-    upper = {field.name for field in fields if field.levels != [None]}
-    totals = {field.name for field in fields if field.summed}
-    for field in fields:  # files in an older layout may not say that it is a total
-        field.summed = field.summed or int(field.name in totals)
-        if field.name in upper and field.levels == [None]:
-            field.name += "_surface"
-    return fields
-
-
 def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) -> tuple[Grid, dict[Any, Any]]:
     """The canonical grid, and the indices that bring a file's axes to it. An analysis must cover the globe."""
     grid, rows, columns = Grid.of(lat, lon, source)
@@ -391,35 +303,3 @@ def pressures(levels: xr.Variable, source: str) -> list[float | None]:
     if not (to_pascals := conversion(units, "Pa")):
         raise UserError(f"{source} has pressure levels in {units!r}; use hPa or Pa")
     return (values * to_pascals[0] / 100).round(4).tolist()
-
-
-def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -> None:
-    """Refuse (time, level, latitude, longitude) values that cannot be their variable."""
-    low, high = np.fmin.reduce(values, (2, 3)), np.fmax.reduce(values, (2, 3))
-    finite = np.isfinite(low) & np.isfinite(high)
-    for i, channel in enumerate(channels):
-        if channel.name not in VARIABLES or not finite[:, i].any():
-            continue
-        known, least, most = VARIABLES[channel.name], low[finite[:, i], i], high[finite[:, i], i]
-        wrong, hint = (least < known.low) | (most > known.high), "check its units attribute"
-        if channel.name == "geopotential" and channel.level:
-            typical = GRAVITY * 7300 * math.log(1013 / channel.level)  # a scale height of 7.3 km
-            wrong |= (most < typical / 2 - 1000) | (least > 2 * typical + 2000)
-            hint = "if it is height, its units attribute must be m"
-        elif channel.name == "geopotential_at_surface":
-            wrong |= least > 5000
-            hint = "if it is on a pressure level, the file needs a level coordinate"
-        elif channel.name == "relative_humidity" and (channel.level or 0) >= 300:
-            wrong |= most < 2.5
-            hint = "if it is a fraction, its units attribute must be 1"
-        if wrong.any():
-            span = f"{least[wrong][0]:.6g} to {most[wrong][0]:.6g} {channel.units}"
-            raise UserError(f"{source}: {channel} runs from {span}, which it cannot; {hint}")
-
-
-def keep_names(fields: Sequence[Field], channels: Sequence[Channel]) -> None:
-    """Where a store or a model has a variable under its name in the files, leave it that name and its units."""
-    own = {(channel.name, channel.level) for channel in channels if channel.name not in VARIABLES}
-    for field in fields:
-        if any((field.key, level) in own for level in field.levels):
-            field.name = field.key

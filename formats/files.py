@@ -18,15 +18,19 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import PATIENCE, Field, Unusable, attempt, canonical
+from formats.fields import Field, Unusable, canonical
 from formats.grib import open_grib
 from support.errors import UserError, needs_extra
 from support.files import watch
+from support.retries import PATIENCE, attempt
 
 MAGIC = dict(classic=rb"CDF[\x01\x02\x05]", hdf=rb"\x89HDF", zip=rb"PK\x03", grib=rb"[\x01\r\n -~]*GRIB...[\x01\x02]")
 MAGIC |= dict(tar=rb".{257}ustar", gz=rb"\x1f\x8b", bz2=rb"BZh\d", xz=rb"\xfd7zXZ")
 UNPACK: dict[str | None, Any] = dict(gz=gzip.open, bz2=bz2.open, xz=lzma.open)
-SUFFIXES = r"(?i)\.(nc\d?|netcdf|cdf|gri?b\d?|zip)(\.(gz|bz2|xz|zst|z|lz4|7z))?$"
+SUFFIXES = dict.fromkeys([".nc", ".nc4", ".netcdf", ".cdf"], "netcdf") | {".csv": "csv"}  # those that are written
+SUFFIXES |= dict.fromkeys([".grib2", ".grb2", ".gb2", ".grib", ".grb"], "grib")
+GRIDDED = "|".join(suffix[1:] for suffix, kind in SUFFIXES.items() if kind != "csv")
+WEATHER_NAME = rf"(?i)\.(({GRIDDED})\d?|zip)(\.(gz|bz2|xz|zst|z|lz4|7z))?$"
 
 
 def is_zarr(path: Path) -> bool:
@@ -42,7 +46,7 @@ def file_format(path: Path, opener: Any = open) -> str | None:
 
 def is_weather(path: Path) -> bool:
     """By its name, so that a damaged one is not passed over, or else by its contents."""
-    if re.search(SUFFIXES, path.name):
+    if re.search(WEATHER_NAME, path.name):
         return True
     with suppress(OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, tarfile.TarError):
         kind = file_format(path, UNPACK.get(file_format(path), open)) if path.is_file() else None
@@ -50,8 +54,13 @@ def is_weather(path: Path) -> bool:
             return bool(kind)
         with zipfile.ZipFile(path) if kind == "zip" else tarfile.open(path) as archive:
             names = archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive.getnames()
-        return any(re.search(SUFFIXES, name) for name in names)
+        return any(re.search(WEATHER_NAME, name) for name in names)
     return False
+
+
+def stem(path: Path) -> str:
+    """Its name, less a suffix such as .zarr or .nc.gz."""
+    return Path(re.sub(WEATHER_NAME, ".x", path.resolve().name)).stem
 
 
 def weather_files(path: Path) -> Iterator[Path]:

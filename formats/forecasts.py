@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from formats import grib
+from formats.files import SUFFIXES
 from formats.places import COLUMNS, QUANTILES, Places, interpolate
 from formats.tables import as_text
 from support.files import atomic
@@ -19,8 +20,6 @@ from support.periods import STEP, dates
 from support.variables import VARIABLES, Channel
 
 LEAD = "prediction_timedelta"
-SUFFIXES = dict.fromkeys([".nc", ".nc4", ".netcdf", ".cdf"], "netcdf") | {".csv": "csv"}
-SUFFIXES |= dict.fromkeys([".grib2", ".grb2", ".gb2", ".grib", ".grb"], "grib")
 Writer = Iterator[Callable[[np.ndarray, int], None]]  # yields what takes each frame, and its lead in hours
 
 

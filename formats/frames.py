@@ -1,4 +1,4 @@
-"""Fields to frames: choosing the channels, and merging many files into whole frames, a block of times at a time."""
+"""Fields to frames: merging many files into whole frames, a block of times at a time."""
 
 import math
 from collections import defaultdict
@@ -9,11 +9,12 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.fields import Field, answers_to, canonical, check_values, usable
+from formats.choosing import leave_out, usable
+from formats.fields import Field, canonical
 from support.errors import UserError, listed
 from support.grids import Grid, regridder
 from support.periods import STEP, Period, dates, list_times, spread
-from support.variables import OTTER_LEVELS, VARIABLES, Channel, otter_channels
+from support.variables import GRAVITY, VARIABLES, Channel
 
 BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
 Holes = Mapping[Channel, np.ndarray | None]
@@ -36,6 +37,30 @@ def is_running_total(totals: np.ndarray, growth: float) -> bool:
     change, sums = np.diff(size, axis=0), np.nansum(size, (1, 2))
     rises, falls = (np.nansum(x.clip(0), (1, 2)) for x in (change, -change))
     return bool((falls <= np.maximum(rises / 4, sums[:-1] / 100)).all() and sums.max() > growth * sums[0])
+
+
+def check_values(values: np.ndarray, channels: Sequence[Channel], source: str) -> None:
+    """Refuse (time, level, latitude, longitude) values that cannot be their variable."""
+    low, high = np.fmin.reduce(values, (2, 3)), np.fmax.reduce(values, (2, 3))
+    finite = np.isfinite(low) & np.isfinite(high)
+    for i, channel in enumerate(channels):
+        if channel.name not in VARIABLES or not finite[:, i].any():
+            continue
+        known, least, most = VARIABLES[channel.name], low[finite[:, i], i], high[finite[:, i], i]
+        wrong, hint = (least < known.low) | (most > known.high), "check its units attribute"
+        if channel.name == "geopotential" and channel.level:
+            typical = GRAVITY * 7300 * math.log(1013 / channel.level)  # a scale height of 7.3 km
+            wrong |= (most < typical / 2 - 1000) | (least > 2 * typical + 2000)
+            hint = "if it is height, its units attribute must be m"
+        elif channel.name == "geopotential_at_surface":
+            wrong |= least > 5000
+            hint = "if it is on a pressure level, the file needs a level coordinate"
+        elif channel.name == "relative_humidity" and (channel.level or 0) >= 300:
+            wrong |= most < 2.5
+            hint = "if it is a fraction, its units attribute must be 1"
+        if wrong.any():
+            span = f"{least[wrong][0]:.6g} to {most[wrong][0]:.6g} {channel.units}"
+            raise UserError(f"{source}: {channel} runs from {span}, which it cannot; {hint}")
 
 
 def check_orientation(before: np.ndarray, frame: np.ndarray, channels: Sequence[Channel], time: int) -> None:
@@ -263,39 +288,6 @@ def loose_fields(loose: Mapping[str, np.ndarray], channels: Sequence[Channel], g
     return usable(found, None)
 
 
-def select(
-    fields: Sequence[Field], names: Sequence[str] | None, levels: Sequence[float] | None
-) -> tuple[list[Channel], list[Channel]]:
-    """The channels and the static fields to keep, in the store's order."""
-    held = {channel: field.times is None for field in fields for channel in field.channels()}
-    keys = {channel[:2] for channel in held}
-    otter = {channel[:2] for channel in otter_channels(levels or OTTER_LEVELS)}
-    if not names and keys.issuperset(otter):
-        kept = [channel for channel in held if channel[:2] in otter]
-    else:
-        asked = {field.name for field in fields if not names or any(answers_to(field, name) for name in names)}
-        kept = [channel for channel in held if channel.name in asked]
-        missing = [name for name in names or () if not any(answers_to(field, name) for field in fields)]
-        upper = sorted({channel.name for channel in kept if channel.level})
-        missing += [f"{name} at {at:g} hPa" for name in upper for at in levels or () if (name, at) not in keys]
-        if levels and not upper:
-            missing.append("any variable on pressure levels")
-        if missing:
-            raise UserError(
-                f"the files lack {', '.join(missing)}. They hold {', '.join(sorted({c.name for c in held}))}"
-            )
-        kept = [channel for channel in kept if not levels or channel.level in (None, *levels)]
-
-    for name in {channel.name for channel in kept}:
-        if len({(f.channels()[0].units, f.times is None) for f in fields if f.name == name}) > 1:
-            raise UserError(f"the files disagree on the units of {name}, or on whether it has a time axis")
-    rank = {name: i for i, name in enumerate(VARIABLES)}
-    kept.sort(key=lambda channel: (rank.get(channel.name, len(rank)), channel.name, channel.level or 0))
-    if all(held[channel] for channel in kept):
-        raise UserError(f"only static fields here ({', '.join(map(str, kept))}); add files of weather with a time axis")
-    return [channel for channel in kept if not held[channel]], [channel for channel in kept if held[channel]]
-
-
 def common_times(reader: Reader, period: Period | None) -> np.ndarray:
     """The times that every channel has. Says which others are lost, and to which variable."""
     held = reader.held(period)
@@ -333,10 +325,3 @@ def whole_frames(
                     check_orientation(last[1], frame, reader.channels, time)
                 last = time, frame
             yield times, frames
-
-
-def leave_out(channels: Sequence[Channel], asked: bool, why: str) -> None:
-    if channels and asked:
-        raise UserError(f"{listed(channels)}: {why}; drop it from --vars or --levels")
-    if channels:
-        print(f"left out {listed(channels)}: {why}")

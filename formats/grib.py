@@ -13,7 +13,8 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing
 
-from formats.fields import ORIGIN, SINCE_START, UNSAID, Field, Unusable, canonical, identify
+from formats.fields import ORIGIN, SINCE_START, UNSAID, Field, Unusable, canonical
+from formats.names import identify
 from formats.timing import FORECAST
 from support.errors import needs_extra
 from support.files import watch

@@ -1,1 +1,1 @@
-"""What a reader can skip: the vocabulary, the command line's manners, run folders and the toy planet."""
+"""The vocabulary, the command line's manners, hardware and safe writing. It imports nothing else of ours."""

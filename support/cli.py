@@ -13,6 +13,8 @@ from support.errors import TryLater, UserError
 from support.hardware import PRECISIONS
 from support.periods import STEP
 
+MIRROR = "a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google"  # the help of that flag
+
 
 def command(main: Callable[[], object], less_memory: str) -> None:
     """Run a script's main function, turning a user's mistake into a message and a non-zero exit."""

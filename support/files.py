@@ -113,10 +113,6 @@ def atomic(path: Path, replace: bool = True) -> Iterator[Path]:
             partial.rename(path)
 
 
-def is_store(path: str | Path) -> bool:
-    return Path(path, "index.bin").exists()
-
-
 def watch(path: Path) -> Callable[[], None]:
     """A check that a file is still as it is now, for readers that open it more than once."""
 

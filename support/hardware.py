@@ -1,4 +1,4 @@
-"""What this machine can do: its devices, the precision that they multiply fastest, and whether it can compile."""
+"""What this machine can do: its devices and their fastest precision, compiling, memory and random numbers."""
 
 import ctypes
 import os
@@ -6,14 +6,19 @@ import platform
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from support.errors import UserError, first_line
 
 PRECISIONS = "bfloat16", "float16", "float32"
+PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -56,6 +61,14 @@ def precision_name(precision: str | torch.dtype) -> str:
     return str(precision).removeprefix("torch.")
 
 
+def cast_products(network: Network, device: torch.device, precision: torch.dtype) -> Network:
+    """Move a network, and round its products' weights as they go."""
+    for module in network.modules():
+        if isinstance(module, PRODUCTS):
+            module.to(device, precision)
+    return network.to(device)
+
+
 def memory(device: torch.device | None = None) -> int:
     """The bytes that a GPU has, or else the machine."""
     if device and device.type == "cuda":
@@ -66,13 +79,6 @@ def memory(device: torch.device | None = None) -> int:
 def check_fits(need: float, device: torch.device, what: str, advice: str) -> None:
     if need > (have := memory(device)):
         raise UserError(f"{what} need over {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}; {advice}")
-
-
-def should_compile(asked: bool | None, device: torch.device, layer_sizes: Sequence[int], passes: float) -> bool:
-    """Yes if asked or, by default, if this many passes on a GPU repay a minute of compiling; and if it works."""
-    saving = sum(max(4e-11 * size, 2e-4) for size in layer_sizes)  # seconds: of memory traffic, or else of launches
-    repays = device.type == "cuda" and passes * saving > 60
-    return (repays if asked is None else asked) and can_compile(device)
 
 
 def can_compile(device: torch.device) -> bool:
@@ -94,6 +100,22 @@ def reuse_freed_memory() -> None:
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, -1)
+
+
+class Dropout(nn.Dropout):
+    """A CPU draws random numbers slowly and on one core, so there each 64-bit draw decides four values."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p and input.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(input)
+        draws = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        kept = draws[: input.numel()].view(input.shape).to(input.dtype).ge_((self.p - 0.5) * 2**16)
+        return input * kept.div_(1 - self.p)
+
+
+def seed_from(*key: int) -> int:
+    """A seed for torch that depends on these numbers alone."""
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from support.hardware import pick_device
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
+HIDE_BARS = None if RANK == 0 else True  # tqdm's `disable`: the first process shows them, if it has a terminal
 
 
 @contextmanager

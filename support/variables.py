@@ -44,12 +44,8 @@ VARIABLES = {  # by WeatherBench name, in the order of a store's channels
     "slope_of_sub_gridscale_orography": Variable("slor", "1", "static", -0.01, 1.01),
 }
 OTTER_LEVELS = 50.0, 100.0, 150.0, 200.0, 250.0, 300.0, 400.0, 500.0, 600.0, 700.0, 850.0, 925.0, 1000.0
-OTTER_VARIABLES = [
-    "geopotential", "specific_humidity", "temperature", "u_component_of_wind", "v_component_of_wind",
-    "vertical_velocity", "2m_temperature", "10m_u_component_of_wind", "10m_v_component_of_wind",
-    "mean_sea_level_pressure", "land_sea_mask", "geopotential_at_surface", "angle_of_sub_gridscale_orography",
-    "anisotropy_of_sub_gridscale_orography", "slope_of_sub_gridscale_orography",
-]  # fmt: skip
+NOT_OTTERS = "relative_humidity", "vorticity", "sea_surface_temperature", "total_precipitation_6hr"
+OTTER_VARIABLES = [name for name in VARIABLES if name not in NOT_OTTERS]
 HEADLINE = [
     ("geopotential", 500), ("specific_humidity", 700), ("temperature", 850),
     ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
@@ -84,6 +80,9 @@ class Channel(NamedTuple):
         return self.name if self.level is None else f"{self.name} {self.level:g} hPa"
 
 
+OTTER_STATICS = [Channel(name, None, known.units) for name, known in VARIABLES.items() if known.kind == "static"]
+
+
 def limits(channels: Sequence[Channel]) -> np.ndarray:
     """The lowest and the highest value that each channel can have, as (2, C)."""
     known = [VARIABLES.get(channel.name) for channel in channels]
@@ -98,16 +97,7 @@ def specific_humidity(percent: np.ndarray, kelvin: np.ndarray, level: float) -> 
     return 0.622 * vapour / (100 * level - 0.378 * vapour)
 
 
-def otter_channels(levels: Sequence[float] = OTTER_LEVELS) -> list[Channel]:
-    """Otter's channels and static fields."""
-    return [
-        Channel(name, level, VARIABLES[name].units)
-        for name in OTTER_VARIABLES
-        for level in (levels if VARIABLES[name].kind == "upper" else [None])
-    ]
-
-
-def named_channels(names: Sequence[str] | None, levels: Sequence[float] | None) -> list[Channel]:
+def named_channels(names: Sequence[str] | None = None, levels: Sequence[float] | None = None) -> list[Channel]:
     """The channels of some known variables; by default, Otter's. No static field is among them."""
     moving = [name for name, known in VARIABLES.items() if known.kind != "static"]
     if unknown := [asked for asked in names or () if not any(is_named(name, asked) for name in moving)]:

@@ -19,7 +19,7 @@ import train
 from data import Store
 from support.errors import UserError
 from support.grids import Grid
-from support.testing import (
+from tests.helpers import (
     GRID,
     MSL,
     RAIN,
@@ -37,6 +37,7 @@ from support.testing import (
     wet_weather,
     write_files,
 )
+from workflow import conversion
 
 LEAD, HOUR = "prediction_timedelta", np.timedelta64(1, "h")
 ERRORS = {Z: 10, T2M: 0.5, MSL: 40, RAIN: 2e-4, "cp": 1e-4, SST: 0.1}  # for each 6 hours
@@ -65,7 +66,7 @@ def theirs(starts=(4, 6, 8), leads=4, grid=GRID):
 @pytest.fixture(scope="module")
 def analyses(tmp_path_factory):
     folder = tmp_path_factory.mktemp("truth")
-    run(data, write_files(truth(), folder / "files"), "--vars z t2m msl tp cp sst --out", folder / "store")
+    run(conversion, write_files(truth(), folder / "files"), "--vars z t2m msl tp cp sst --out", folder / "store")
     return folder / "store"
 
 
@@ -340,7 +341,7 @@ def test_our_grib_scores_as_our_netcdf_and_knows_its_model(folder, wet, request)
     with pytest.raises(UserError, match="--allow-seen"):
         scored("out/2001-01-10T00.grib2", wet / "store")
     with pytest.raises(UserError, match="it is a forecast"):
-        run(data, "out/2001-01-10T00.grib2 --out store")
+        run(conversion, "out/2001-01-10T00.grib2 --out store")
 
 
 @pytest.mark.parametrize("layout", ["no pole", "from 180 W", "z500", "with time bounds", "tp since the start"])
@@ -406,11 +407,11 @@ def test_compressed_files_are_found_and_read(packer):
     else:
         Path("store-files/part").write_bytes(packer.compress(second.read_bytes()))
     second.unlink(), Path("store-files/README.gz").write_bytes(gzip.compress(b"notes"))
-    run(data, "store-files --out again")
+    run(conversion, "store-files --out again")
     assert np.array_equal(everything(Store("again")), everything(plain))
     Path("store-files/more.nc.zst").write_bytes(b"(\xb5/\xfd")
     with pytest.raises(UserError, match=r"more\.nc\.zst"):
-        run(data, "store-files --out refused")
+        run(conversion, "store-files --out refused")
 
 
 @pytest.mark.parametrize(("celsius", "pascals"), [(20, 2339.3), (-30, 38.01)])  # over water and ice, by IAPWS
@@ -429,7 +430,7 @@ def test_specific_humidity_is_worked_out_from_relative(celsius, pascals):
 
 def test_the_samples(real, monkeypatch):
     runpy.run_path(real / "forecasts/make.py")["main"](Path())
-    run(data, "truth.nc --out store")
+    run(conversion, "truth.nc --out store")
     errors = dict(z500=20, z850=20, t500=0.2, t850=0.2, t2m=0.25, msl=50, tp=1e-4)
     others = ["truth.nc", "zero_rain.nc", "humid.nc", "valid_time_padded.nc"]
     names = [x.name for x in Path().glob("*.nc") if x.name not in others]
@@ -444,11 +445,11 @@ def test_the_samples(real, monkeypatch):
     with pytest.raises(UserError, match="valid time"):
         scored("valid_time_padded.nc", "store")
     with pytest.raises(UserError, match="it is a forecast"):
-        run(data, "aiwp.nc --out aiwp")
+        run(conversion, "aiwp.nc --out aiwp")
     for name in "truth.nc.gz", "gfs_humidity.grib2.bz2":
-        run(data, name, "--out", f"{name}-packed"), run(data, Path(name).stem, "--out", f"{name}-plain")
+        run(conversion, name, "--out", f"{name}-packed"), run(conversion, Path(name).stem, "--out", f"{name}-plain")
         assert np.array_equal(*(everything(Store(f"{name}-{kind}")) for kind in ("packed", "plain")))
-    run(data, "humid.nc --out humid"), run(train, TINY, "--steps 2 --data humid --out run")
+    run(conversion, "humid.nc --out humid"), run(train, TINY, "--steps 2 --data humid --out run")
     derived, direct = (forecast.forecast("run", x, lead_hours=6) for x in ("gfs_humidity.grib2", "humid.nc"))
     assert np.allclose(derived.specific_humidity, direct.specific_humidity, rtol=0.01)
     field = xr.load_dataset("native.nc")[T2M][0, 0]

@@ -16,8 +16,8 @@ import evaluate
 import model
 import plot
 import train
-from support import cost
-from support.testing import CPU, TINY, run
+from tests.helpers import CPU, TINY, run
+from workflow import cost
 
 
 def test_a_ten_day_forecasts_cost_is_that_of_running_one(trained, base_run, store, monkeypatch, capsys):

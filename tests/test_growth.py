@@ -15,8 +15,8 @@ from support import hardware
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import hours
-from support.testing import CPU, TINY, run, seasonal_store, spawn
 from support.variables import Channel
+from tests.helpers import CPU, TINY, run, seasonal_store, spawn
 
 PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
 on_linux = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")

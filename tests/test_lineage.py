@@ -17,7 +17,7 @@ import model
 import train
 from support.errors import UserError
 from support.periods import hours
-from support.testing import CPU, TINY, csv_scores, run, seasonal_store
+from tests.helpers import CPU, TINY, csv_scores, run, seasonal_store
 
 ONE_STEP = f"{CPU} --steps 1"
 

@@ -15,10 +15,10 @@ import evaluate
 import forecast
 import model
 import train
-from support import trajectories
 from support.errors import UserError
-from support.periods import hours
-from support.testing import CPU, GRID, convert, everything, log, run, same_weights, weather
+from tests.helpers import CPU, convert, everything, log, run, same_weights, weather
+from workflow import trajectories
+from workflow.members import run_members
 
 STUDENT = f"{CPU} --student-blocks 2 --steps 4"
 
@@ -35,21 +35,6 @@ def made_for(monkeypatch, *flags):
     return stop.value.args[0]
 
 
-def test_a_varied_start_keeps_the_mean_the_variance_and_the_hour_of_its_own_season():
-    noise = weather(240)[["2m_temperature"]]
-    season, hour = 40 * (np.arange(240) >= 120), 5 * (np.arange(240) % 4)
-    values = np.random.default_rng(0).normal(250, 2, (240, *GRID.shape)) + (season + hour)[:, None, None]
-    times = noise.time.values + season * np.timedelta64(2, "D")
-    store = convert(noise.copy(data={"2m_temperature": values}).assign_coords(time=times))
-    starts, rng = store.unbroken(np.arange(240), 3, 0), np.random.default_rng(0)
-    drawn = [distill.varied_start(store, starts, 4, rng) for _ in range(100)]
-    for past, time in drawn:
-        expected = 250 + 40 * (time > hours("2001-03")) + 5 * ((time // 6 + np.arange(-3, 1)) % 4)
-        assert past.mean((1, 2, 3)).numpy() == pytest.approx(expected, abs=0.4)
-    assert np.mean([past.std((1, 2, 3)) for past, _ in drawn]) == pytest.approx(2, rel=0.01)
-    assert len({past.sum().item() for past, _ in drawn}) > 95
-
-
 @torch.no_grad()
 def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, monkeypatch, capsys):
     made = made_for(monkeypatch, "--made-frames 30 --out student --teacher", wet / "run")
@@ -57,7 +42,7 @@ def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, mo
     teacher = model.load(wet / "run")
     frames, times = torch.from_numpy(everything(made)).unflatten(0, (3, 16)), made.times.reshape(3, 16)
     assert teacher.record.periods.train.holds(times[:, :4]).all()
-    expected = torch.cat(list(teacher.ensemble(frames[:, :4], times[:, 3], 12, 1, 0)), 1)
+    expected = torch.cat(list(run_members(teacher, frames[:, :4], times[:, 3], 12, 1, 0)), 1)
     torch.testing.assert_close(
         frames[:, 4:] / teacher.scale, expected / teacher.scale, rtol=0, atol=0.01, equal_nan=True
     )

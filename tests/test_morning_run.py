@@ -15,7 +15,7 @@ from formats.places import parse_places
 from model import Forecaster
 from support.errors import UserError
 from support.periods import dates
-from support.testing import MSL, T2M, Z, csv_scores, drawn, publish, run, spawn, weather
+from tests.helpers import MSL, T2M, Z, csv_scores, drawn, publish, run, spawn, weather
 
 THREE = "--at Oslo=59.9,10.7 --out out/{start}.nc --out out/{start}.grib2 --out out/{start}.csv"
 NAMES = [f"2001-01-30T18.{suffix}" for suffix in ("csv", "grib2", "nc")]
@@ -109,7 +109,7 @@ def test_with_nothing_new_no_model_is_needed(source, trained, store, capsys):
 
 def test_exit_codes_and_plain_lines(trained, serve):
     def morning(*more, run=trained):
-        prelude = "import formats.fields; formats.fields.PAUSES = (0,)"
+        prelude = "import support.retries; support.retries.PAUSES = (0,)"
         process = spawn("forecast.py", run, "ecmwf --lead-hours 6 --mirror", server.url, THREE, *more, prelude=prelude)
         lines = process.communicate()[0].splitlines()
         assert len(lines) <= 2 and not any("%|" in line for line in lines)

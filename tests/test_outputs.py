@@ -1,24 +1,93 @@
-"""Forecasts as other tools read them, and the ways to ask for one."""
+"""A forecast's files, as we and other tools read them."""
 
 import csv
 import json
+import os
 import re
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import xarray as xr
 
 import forecast
-import model
 import train
 from support.errors import UserError
 from support.grids import Grid
-from support.testing import HERE, MSL, RAIN, SST, TINY, convert, drawn, run, spawn, weather
+from tests.helpers import (
+    MSL,
+    RAIN,
+    SST,
+    T2M,
+    TINY,
+    Z,
+    as_grib,
+    convert,
+    run,
+    spawn,
+    weather,
+)
+
+
+def test_a_table_of_places_has_an_ensembles_quantiles(ensemble, store):
+    flags = ensemble, store.path, "--lead-hours 12 --members 5 --out"
+    run(forecast, *flags, "f.nc")
+    for _ in "new", "replaced":
+        run(forecast, *flags, "f.csv --at Lima=-11.25,-78.75", Path('=São "Tomé", PT=0,0'))
+    with open("f.csv", encoding="utf-8") as file:
+        rows = {(row["place"], row["variable"], row["level"], row["lead_hours"]): row for row in csv.DictReader(file)}
+    row = rows["Lima", Z, "850", "12"]
+    members = xr.load_dataset("f.nc")[Z].sel(level=850, latitude=-11.25, longitude=281.25)[0, 1].values
+    assert (row["valid_time"], row["units"], len(rows)) == ("2001-01-31T06:00Z", "m2 s-2", 2 * 4 * 2)
+    expected = [members.mean(), *np.quantile(members, [0.1, 0.5, 0.9])]
+    assert [float(row[key]) for key in ("value", "q10", "q50", "q90")] == pytest.approx(expected, abs=0.01)
+    assert ('\'=São "Tomé", PT', MSL, "", "6") in rows
+    for words, cause in (
+        ("f.csv", "go together"),
+        ("f.csv --at Lima=-77,-12,1", "LAT,LON"),
+        ("f.csv --at X=91,0", "LAT"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            run(forecast, *flags, words)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # cfgrib's own use of xarray
+@pytest.mark.parametrize("folder", ["wet", "ensemble"])
+def test_grib_holds_the_netcdfs_values(folder, wet, request):
+    import cfgrib
+
+    checkpoint = wet / "run" if folder == "wet" else request.getfixturevalue(folder)
+    for name in "f.nc", "f.grib2", "f.grib2":
+        run(forecast, checkpoint, wet / "store", "--lead-hours 12 --out", name)
+    made = xr.load_dataset("f.nc").squeeze("time")
+    assert made.model == checkpoint.name and made.valid_time[1] == np.datetime64("2001-01-31T06")
+    read = {key: x for part in cfgrib.open_datasets("f.grib2", dict(indexpath="")) for key, x in part.items()}
+    names = dict(z=Z, t2m=T2M, msl=MSL) | (dict(unknown=RAIN, sst=SST) if folder == "wet" else {})
+    assert set(read) == set(names)
+    for key, name in names.items():
+        ours, theirs = made[name], read[key].transpose("step", ...).sortby("latitude") / (1000 if name == RAIN else 1)
+        theirs = theirs.sortby("isobaricInhPa") if key == "z" else theirs
+        assert np.array_equal(theirs.valid_time, made.valid_time) and np.allclose(theirs.longitude, made.longitude)
+        assert np.allclose(theirs, ours, rtol=2e-7, atol=float(ours.max() - ours.min()) / 2**15, equal_nan=True)
+    Path("analysis.grib2").write_bytes(as_grib(weather()))
+    with pytest.raises(UserError, match="exists already"):
+        run(forecast, checkpoint, wet / "store", "--out analysis.grib2")
+
+
+@pytest.mark.skipif(not shutil.which("cdo"), reason="needs cdo")
+def test_cdo_lists_all_of_a_grib_forecast(wet):
+    run(forecast, wet / "run", wet / "store", "--lead-hours 12 --out f.grib2")
+    listing = subprocess.run(["cdo", "sinfon", "f.grib2"], capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"P16 +: (\w+)", listing) == ["z", "2t", "msl", "sst", "param8"]
+    assert "50000 to 85000" in listing and re.findall(r"2001-01-31 (\d\d)", listing) == ["00", "06"]
+
+
+def test_a_failed_write_is_one_line_and_leaves_no_file(trained, store):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    output = spawn("forecast.py", trained, store.path, "--out f.nc", prelude=limit).communicate()[0]
+    assert output == "error: could not write f.nc; is the disk full? An earlier one is untouched\n" and not os.listdir()
 
 
 def test_the_name_picks_the_format_or_is_refused(trained, store):
@@ -101,46 +170,3 @@ def test_many_places_equal_each_alone(wet):
     expected = [forecast.at(made, *place).item() for place in where]
     written = [float(rows[f"p{i}"]["value"] or "nan") for i in range(40)]
     assert written == pytest.approx(expected, rel=1e-6, nan_ok=True) and 0 < np.isnan(expected).sum() < 40
-
-
-def test_an_inland_place_stops_no_meteogram(wet, monkeypatch, capsys):
-    run(forecast, wet / "run", wet / "store", "--lead-hours 12 --out f.csv --at Inland=17,303 Sea=0,120")
-    figures = drawn(monkeypatch, "f.csv --vars msl sst")
-    titles = {name: [axes.get_title() for axes in figure.axes] for name, figure in figures.items()}
-    assert titles == {"meteogram-Inland": ["msl"], "meteogram-Sea": ["msl", "sst"]}
-    assert set(drawn(monkeypatch, "f.csv --vars sst")) == {"meteogram-Sea"}
-    assert "Inland has no sst" in capsys.readouterr().out
-
-
-def test_a_missing_value_is_a_gap_in_a_meteogram(monkeypatch):
-    rows = [f"A,2026-01-01T{lead:02},{lead},{MSL},,{value},Pa" for lead, value in [(6, 1e5), (12, ""), (18, 1e5)]]
-    Path("f.csv").write_text("\n".join(["place,valid_time,lead_hours,variable,level,value,units", *rows]))
-    (line,) = drawn(monkeypatch, "f.csv")["meteogram-A"].axes[0].lines
-    assert line.get_ydata() == pytest.approx([1000, np.nan, 1000], nan_ok=True)
-
-
-def test_python_picks_a_device_and_a_precision_and_leaves_a_model_as_it_was(trained, store):
-    run(forecast, trained, store.path, "--lead-hours 6 --precision bfloat16 --out half.nc")
-    net = model.load(trained)
-    for checkpoint, precision in (trained, "bfloat16"), (net, torch.bfloat16):
-        made = forecast.forecast(checkpoint, store.path, lead_hours=6, device="cpu", precision=precision)
-        xr.testing.assert_equal(made, xr.load_dataset("half.nc"))
-    torch.testing.assert_close(net.state_dict(), model.load(trained).state_dict(), rtol=0, atol=0)
-    for wrong, cause in (dict(device="tpu"), "no device"), (dict(precision="int8"), "no precision"):
-        with pytest.raises(UserError, match=cause):
-            forecast.forecast(net, store.path, **wrong)
-
-
-@pytest.mark.parametrize("script", ["data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"])
-def test_out_of_memory_names_only_the_commands_own_flags(script):
-    prelude = "import argparse\ndef fail(self, *_): print(self.format_usage()); raise MemoryError\n"
-    output = spawn(f"{script}.py", prelude=prelude + "argparse.ArgumentParser.parse_args = fail").communicate()[0]
-    usage, advice = output.split("error: out of memory; ")
-    assert set(re.findall(r"--[\w-]+", advice)) <= set(re.findall(r"--[\w-]+", usage))
-
-
-def test_the_lower_bounds_have_what_the_code_uses():
-    project = tomllib.loads((HERE / "pyproject.toml").read_text())["project"]
-    needs = dict(x.split(">=") for x in project["dependencies"] + project["optional-dependencies"]["hub"] if ">=" in x)
-    for name, least in dict(numpy=[2, 2], xarray=[2025, 7], safetensors=[0, 7]).items():  # older ones fail tests
-        assert [int(part) for part in needs[name].split(".")] >= least

@@ -16,9 +16,9 @@ import model
 import plot
 import train
 from formats.files import open_inputs
-from support import files, runs
+from support import files
 from support.errors import UserError
-from support.testing import (
+from tests.helpers import (
     CPU,
     MSL,
     TINY,
@@ -32,6 +32,8 @@ from support.testing import (
     spawn,
     weather,
 )
+from workflow import placing, runs
+from workflow.analysis import from_files
 
 PAUSE = """
 import os, pathlib, time
@@ -41,8 +43,8 @@ def pause():
         time.sleep(0.01)
 """
 WHILE_BUILDING = """
-import support.climatology
-support.climatology.tqdm = lambda items, *_, **__: (i == {} and pause() or x for i, x in enumerate(items))
+import workflow.climatology
+workflow.climatology.tqdm = lambda items, *_, **__: (i == {} and pause() or x for i, x in enumerate(items))
 """
 AFTER_WRITING = """
 replace = pathlib.Path.replace
@@ -144,7 +146,7 @@ def test_two_sets_of_scores_in_one_folder_are_both_kept_whole(store, start):
 def test_pictures_stay_with_the_scores_that_they_show(store, start):
     flags = "persistence --data", store.path, "--lead-hours"
     run(evaluate, *flags, "6")
-    hook = "import support.drawing as d; p = d.panels; d.panels = lambda *a, **k: pause() or p(*a, **k)"
+    hook = "import workflow.drawing as d; p = d.panels; d.panels = lambda *a, **k: pause() or p(*a, **k)"
     drawing = start("plot.py", "scores --vars msl", hook=hook)
     scoring = start("evaluate.py", *flags, "12")
     finish(drawing), finish(scoring)
@@ -185,7 +187,7 @@ def test_a_save_between_loading_and_placing_changes_no_weight(store):
     run(train, flags, store.path)
     net, expected = model.load("run"), model.load("run").place(torch.device("cpu"), "bfloat16")
     saved_anew("run")
-    net.place(torch.device("cpu"), "bfloat16", "run")
+    placing.place_from("run", net, torch.device("cpu"), "bfloat16")
     torch.testing.assert_close(net.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
@@ -252,7 +254,7 @@ def test_an_analysis_that_is_replaced_while_it_is_read_is_refused(name, trained)
     with open_inputs([name]) as found:
         os.replace("next", name)
         with pytest.raises(UserError, match="changed while it was being read"):
-            forecast.from_files(model.load(trained), found, None)
+            from_files(model.load(trained), found, None)
 
 
 def test_a_forecast_that_is_replaced_while_it_is_scored_keeps_its_scores(trained, base_run, store, monkeypatch):

@@ -1,8 +1,7 @@
-"""The fair CRPS, which training and scoring share, and whether a difference between models is more than noise."""
+"""Whether a difference between models is more than noise."""
 
 import numpy as np
 import xarray as xr
-from torch import Tensor
 
 from support.variables import BASELINES
 
@@ -10,15 +9,6 @@ BLOCKS = 8  # so that each is weeks long, as spells of weather are
 STUDENT_T = 2.365  # its 97.5% point, for BLOCKS - 1 degrees of freedom
 FEWEST_STARTS = 240  # with fewer, a block is too short for the interval to hold
 RESAMPLES = 1000
-
-
-def fair_crps(errors: Tensor) -> Tensor:
-    """The CRPS from the members' errors (B, M, ...), unbiased at any M. For one member, the absolute error."""
-    members = errors.size(1)
-    score = errors.abs().mean(1)
-    for i in range(1, members):
-        score = score - (errors[:, :i] - errors[:, i : i + 1]).abs().sum(1) / (members * (members - 1))
-    return score
 
 
 def bootstrap_weights(starts: int) -> np.ndarray:

@@ -18,7 +18,6 @@ import torch
 import xarray as xr
 import yaml
 
-import data
 import distill
 import evaluate
 import forecast
@@ -27,11 +26,12 @@ import pretrained
 import train
 from data import Store
 from formats import downloads
-from support import lineage
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
-from support.testing import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
+from tests.helpers import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
+from workflow import conversion, lineage, placing
+from workflow.members import run_members
 
 FLOAT32 = "--device cpu --precision float32"
 
@@ -104,7 +104,7 @@ def scattered(serve):
 
     def fetch():
         levels = " ".join(map(str, wind.level.values[::2]))
-        run(data, f"ecmwf --vars u --levels {levels} --grid 32x17 --period 2026-06-01T00 --mirror", server.url)
+        run(conversion, f"ecmwf --vars u --levels {levels} --grid 32x17 --period 2026-06-01T00 --mirror", server.url)
         assert np.allclose(everything(Store("datasets/analyses")), wind[:, ::2], atol=1e-3)
 
     return server, fetch
@@ -175,11 +175,11 @@ def test_a_store_of_analyses_across_the_change_of_streams(serve, capsys):
     dataset = weather(8, "2026-05-11")
     publish("server", dataset.drop_isel(time=2))
     flags = "ecmwf --vars z t2m msl --levels 500 850 --grid 32x17 --mirror", serve("server").url
-    run(data, *flags, "--period 2026-05-11:2026-05-12")
+    run(conversion, *flags, "--period 2026-05-11:2026-05-12")
     assert "no longer kept: 2026-05-11T12" in capsys.readouterr().out
     assert np.allclose(everything(Store("datasets/analyses")), as_frames(dataset.drop_isel(time=2)), rtol=2e-5)
     with pytest.raises(UserError, match=r"no run in 2026-05-01.*--mirror aws"):
-        run(data, *flags, "--period 2026-05-01")
+        run(conversion, *flags, "--period 2026-05-01")
 
 
 def test_a_gfs_analysis_starts_a_forecast(real):
@@ -191,7 +191,7 @@ def test_a_gfs_analysis_starts_a_forecast(real):
             copy[offset + 32] = hour  # in section 1
             offset += int.from_bytes(grib[offset + 8 : offset + 16])
         Path(f"gfs/gfs.t{hour:02}z.pgrb2.2p50.f000").write_bytes(copy)
-    run(data, "gfs --vars z t u v w t2m u10 v10 msl --levels 500 850 --grid 32x17 --out store")
+    run(conversion, "gfs --vars z t u v w t2m u10 v10 msl --levels 500 850 --grid 32x17 --out store")
     period = str(dates(Store("store").times[0]))[:10]
     run(train, TINY, f"--arch fuxi --depths 1 --scaled-head --steps 1 --lr 0 --data store --train {period} --out run")
     made = forecast.forecast("run", "gfs", lead_hours=6)
@@ -386,7 +386,7 @@ def test_the_published_quarter_degree_design_fits_its_grid():
     with torch.device("meta"):
         design = model.Design(dim=64, patch=6, position="harmonics", published=True)
         net = model.Forecaster(design, Grid.regular(1440, 721), pretrained.CHANNELS, pretrained.STATICS)
-    assert (net.backbone.embed.kernel_size, net.design.window, net.tokens()[0]) == ((7, 6), 15, 120 * 240)
+    assert (net.backbone.embed.kernel_size, net.design.window, placing.tokens(net)[0]) == ((7, 6), 15, 120 * 240)
 
 
 def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sample, era5, bring_in):
@@ -394,7 +394,7 @@ def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sampl
     analysis = xr.load_dataset(era5).drop_encoding()
     analysis.to_netcdf("2020.nc")
     analysis.assign_coords(time=analysis.time - np.timedelta64(366, "D")).to_netcdf("2019.nc")
-    run(data, "2019.nc 2020.nc")
+    run(conversion, "2019.nc 2020.nc")
     run(evaluate, "run --lead-hours 6")
     with pytest.raises(UserError, match="trained on 1979-01-01T00:2019-12-31T23"):
         run(evaluate, "run --test 2019 --lead-hours 6")
@@ -412,7 +412,7 @@ def test_an_imports_student_learns_rollouts_from_open_analyses_of_two_seasons(sa
     mirror = serve("open").url
     for days, period in (2192, "2026-07-01T06:2026-07-02T12"), (2284, "2026-10-01T06:2026-10-02T06"):
         publish("open", analysis.assign_coords(time=analysis.time + np.timedelta64(days, "D")))
-        run(data, "ecmwf --period", period, "--mirror", mirror)
+        run(conversion, "ecmwf --period", period, "--mirror", mirror)
     assert len(Store("datasets/analyses").times) == 11
     flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1"
     run(distill, CPU, flags, "--steps 2 --out student")
@@ -441,7 +441,7 @@ def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):
     plain = forecast.forecast(net.eval(), era5, lead_hours=6)[T2M].values[0, 0]
     assert len({field.tobytes() for field in [*three, members(1, 1)[0], plain]}) == 5
     with pytest.raises(UserError, match="teacher is an ensemble"):
-        run(data, era5, "--out store"), run(distill, "--teacher run --student-blocks 2 --data store")
+        run(conversion, era5, "--out store"), run(distill, "--teacher run --student-blocks 2 --data store")
     with pytest.raises(UserError, match="makes its members by dropout"):
         run(train, "--init-from run --data store --dropout 0 --drop-path 0")
     run(train, CPU, "--init-from run --data store --train 2020 --steps 1 --batch-size 1 --accum 1 --out child")
@@ -452,7 +452,7 @@ def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):
 def test_each_member_drops_its_own_layers():
     design = model.Design(dim=8, heads=1, depths=(1, 0, 0, 0, 0), dropout=0, drop_path=0.5, dropout_ensemble=True)
     net = model.Forecaster(design, Grid.regular(8, 4), pretrained.CHANNELS[:1], []).eval()
-    (members,) = next(net.ensemble(torch.randn(1, 4, 1, 4, 8), np.array([0]), 1, members=200, seed=0))
+    (members,) = next(run_members(net, torch.randn(1, 4, 1, 4, 8), np.array([0]), 1, members=200, seed=0))
     _, counts = members.unique(dim=0, return_counts=True)
     assert len(counts) == 4 and (abs(counts - 50) < 4 * math.sqrt(37.5)).all()  # each of two layers, run or not
 
@@ -494,6 +494,6 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
     assert np.allclose(xr.load_dataset("today.nc")[T2M], xr.load_dataset("past.nc")[T2M], atol=0.02)
 
     analysis.assign_coords(time=analysis.time - np.timedelta64(366, "D")).to_netcdf("2019.nc")
-    run(data, "2019.nc")
+    run(conversion, "2019.nc")
     run(distill, CPU, "--student-blocks 6 --steps 1 --batch-size 1 --accum 1 --out student")
     assert model.load("student").design.published

@@ -1,4 +1,4 @@
-"""What plot.py's pictures share: panels, axes, and weather maps with coasts and each variable's own look."""
+"""A weather map: each variable's units and colours, coasts and isobars."""
 
 import math
 from collections.abc import Sequence
@@ -15,42 +15,6 @@ from support.grids import Box
 from support.variables import GRAVITY, PRECIPITATION, VARIABLES
 
 RAIN_LEVELS = 0.1, 0.5, 1, 2, 5, 10, 20, 50  # mm
-
-
-def panels(titles: Sequence[str], heading: str, columns: int = 0, size: tuple[float, float] = (4, 3)) -> Any:
-    """A figure and one pair of axes for each title."""
-    from matplotlib.figure import Figure
-
-    columns = columns or (2 if len(titles) == 4 else min(len(titles), 3))
-    rows, heading_height = math.ceil(len(titles) / columns), 0.5 + 0.2 * heading.count("\n")
-    figure = Figure((max(size[0] * columns, 7), size[1] * rows + heading_height), layout="constrained")
-    figure.suptitle(heading)
-    return figure, [figure.add_subplot(rows, columns, i + 1, title=title) for i, title in enumerate(titles)]
-
-
-def logarithmic(axes: Any, which: str) -> None:
-    """Make an axis logarithmic, with plain numbers: matplotlib's own labels need the math parser."""
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_view_interval()
-    axis.set_major_formatter("{x:g}")
-    digits = "23456789" if high < 4 * low else "25" if high < 50 * low else ""  # the ticks that have room for a label
-    axis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in digits else "")
-
-
-def lead_axis(axes: Any, leads: xr.DataArray) -> None:
-    longest = int(leads[-1])
-    axes.set(xlabel="lead (h)", xticks=range(0, longest + 1, 6 if longest <= 48 else 24 * math.ceil(longest / 144)))
-
-
-def legend(figure: Any) -> None:
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_gid() != "guide"}
-    figure.legend(
-        list(lines.values()), list(lines), loc="outside lower center", ncols=min(len(lines), 4), frameon=False
-    )
-
-
-# ---- Weather maps
 
 
 @dataclass(frozen=True)

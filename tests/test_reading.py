@@ -24,7 +24,8 @@ from formats.frames import regridder
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import Period, hours
-from support.testing import (
+from support.variables import OTTER_LEVELS, OTTER_VARIABLES, Channel
+from tests.helpers import (
     GRID,
     MSL,
     T2M,
@@ -42,7 +43,7 @@ from support.testing import (
     weather,
     write_files,
 )
-from support.variables import OTTER_LEVELS, OTTER_VARIABLES, Channel
+from workflow import conversion
 
 # ---- Reading files: every form gives the same store
 
@@ -179,18 +180,18 @@ def test_zip_zarr_classic_netcdf_and_a_cluttered_folder():
     clean.drop_dims("time").to_netcdf(folder / "fixed", format="NETCDF3_64BIT")
     for name in "README.md", "LICENSE", "._download.nc":
         (folder / name).write_text("not weather")
-    run(data, folder, "--out", Path("un dépôt"))
+    run(conversion, folder, "--out", Path("un dépôt"))
     assert_holds(Store("un dépôt"), clean)
 
 
 def test_grib():
     clean = weather()
     Path("era5.grib").write_bytes(b"\x01\r\r\n001\r\r\nHTXA50 ECMF 010000\r\r\n" + as_grib(clean))  # a WMO header
-    run(data, "era5.grib", write_files(clean.drop_dims("time"), Path("fixed")), "--out store")
+    run(conversion, "era5.grib", write_files(clean.drop_dims("time"), Path("fixed")), "--out store")
     assert_holds(Store("store"), clean)
     Path("era5.grib").write_bytes(Path("era5.grib").read_bytes()[:-300])
     with pytest.raises(UserError, match=r"era5\.grib.*truncated"):
-        run(data, "era5.grib --out cut")
+        run(conversion, "era5.grib --out cut")
 
 
 def test_selecting_variables_levels_and_dates():
@@ -389,7 +390,7 @@ def test_a_damaged_file_is_named(form, keep, cause):
     weather().to_netcdf("era5.nc", format=form, unlimited_dims=["time"])
     Path("era5.nc").write_bytes(Path("era5.nc").read_bytes()[:keep])
     with pytest.raises(UserError, match=rf"era5\.nc.*{cause}"):
-        run(data, "era5.nc")
+        run(conversion, "era5.nc")
 
 
 def test_too_large_is_refused_before_writing(monkeypatch):
@@ -405,7 +406,7 @@ def test_too_large_is_refused_before_writing(monkeypatch):
 def test_a_folder_of_other_files_is_not_written_into():
     before = store_bytes(write_files(weather(), Path("files")))
     with pytest.raises(UserError, match="not a store"):
-        run(data, "files --out files")
+        run(conversion, "files --out files")
     assert store_bytes("files") == before
 
 
@@ -427,9 +428,9 @@ def test_real_layouts(name, expected, real):
     path = real / "layouts" / name
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            run(data, path)
+            run(conversion, path)
         return
-    run(data, path, "--out store")
+    run(conversion, path, "--out store")
     store, (key, level, long_name) = Store("store"), expected
     field = xr.load_dataset(path)[key].squeeze()
     field = (field.sel(level=level) if "level" in field.dims else field).sortby("latitude").transpose("latitude", ...)
@@ -441,7 +442,7 @@ def test_real_layouts(name, expected, real):
 def test_real_constants_join_a_store(real):
     constants = real / "layouts/wb1_constants_64x32.nc"
     run(
-        data,
+        conversion,
         constants,
         write_files(weather(grid=Grid.regular(64, 32))[[MSL]], Path("files")),
         "--vars msl orography --out store",
@@ -457,14 +458,14 @@ def fields_of(store):
 
 
 def from_failing(real, *names, flags=""):
-    run(data, *(real / "failing" / name for name in names), flags, "--out store")
+    run(conversion, *(real / "failing" / name for name in names), flags, "--out store")
     return fields_of(Store("store"))
 
 
 def test_gfs_is_found_in_a_folder_and_its_other_surfaces_are_passed_over(real):
     Path("gfs").mkdir()
     shutil.copy(real / "failing/gfs.t00z.pgrb2.2p50.f000", "gfs")
-    run(data, "gfs --out store")
+    run(conversion, "gfs --out store")
     maps = fields_of(Store("store"))
     maxima = [maps[key].max() for key in [("temperature", 500), (Z, 500), (T2M, None), (MSL, None)]]
     assert maxima == pytest.approx([274.7, 5927.68 * 9.80665, 308.2, 103721.57], rel=2e-5)
@@ -660,7 +661,7 @@ def test_a_conversion_killed_at_any_point_continues_to_the_same_bytes(extending,
     for point in itertools.count():  # each sync, rename and packed frame in turn
         shutil.rmtree("store", ignore_errors=True)
         if extending:
-            run(data, "whole-files --out store --period 2001-01-01")
+            run(conversion, "whole-files --out store --period 2001-01-01")
         if (child := os.fork()) == 0:
             calls = itertools.count()
             for owner, name in (os, "fsync"), (Path, "replace"), (data, "pack"):
@@ -673,7 +674,7 @@ def test_a_conversion_killed_at_any_point_continues_to_the_same_bytes(extending,
                     ),
                 )
             try:
-                run(data, "whole-files --out store")
+                run(conversion, "whole-files --out store")
             finally:
                 os._exit(0)
         if os.waitpid(child, 0)[1] == 0:
@@ -683,7 +684,7 @@ def test_a_conversion_killed_at_any_point_continues_to_the_same_bytes(extending,
         else:
             with pytest.raises(UserError, match=r"unfinished|no store"):
                 Store("store")
-        run(data, "whole-files --out store")
+        run(conversion, "whole-files --out store")
         assert store_bytes("store") == store_bytes("whole")
     assert point > 7
 
@@ -693,9 +694,9 @@ def test_a_conversion_continues_after_a_full_disk(monkeypatch, disk_limit):
     convert(weather(80), name="whole")
     disk_limit(250_001)
     with pytest.raises(OSError, match="too large"):
-        run(data, "whole-files --out store")
+        run(conversion, "whole-files --out store")
     disk_limit(None)
-    run(data, "whole-files --out store")
+    run(conversion, "whole-files --out store")
     assert store_bytes("store") == store_bytes("whole")
 
 
@@ -705,7 +706,7 @@ def test_conversion_memory_does_not_grow_with_the_period(monkeypatch):
     for frames in 40, 400:
         folder = write_files(weather(frames, grid=Grid.regular(128, 65)), Path(f"files{frames}"))
         tracemalloc.start()
-        run(data, folder, f"--out store{frames}")
+        run(conversion, folder, f"--out store{frames}")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -732,7 +733,7 @@ def mirror(bucket, serve, monkeypatch):
 
 def test_download_reads_each_chunk_once_and_states_its_size(bucket, mirror, capsys):
     command, _, requests = mirror
-    run(data, command)
+    run(conversion, command)
     assert "the download is about 24.2 MB" in capsys.readouterr().out  # 36 frames x 82 x 2048 x 4 bytes
     store = Store("datasets/era5")
     expected = bucket[1]["temperature"].sel(level=850)[4:].transpose(..., "longitude")
@@ -743,7 +744,7 @@ def test_download_reads_each_chunk_once_and_states_its_size(bucket, mirror, caps
 
 def test_download_survives_errors_and_continues(mirror):
     command, faults, requests = mirror
-    run(data, command, "--out whole")
+    run(conversion, command, "--out whole")
     faults.update(
         {
             ".zmetadata": [503],
@@ -753,18 +754,18 @@ def test_download_survives_errors_and_continues(mirror):
         }
     )
     with pytest.raises(UserError, match=r"500.*the same command continues"):
-        run(data, command, "--out store")
+        run(conversion, command, "--out store")
     assert not any(faults.values())
     with pytest.raises(UserError, match="unfinished"):
         Store("store")
     requests.clear()
-    run(data, command, "--out store")
+    run(conversion, command, "--out store")
     assert store_bytes("store") == store_bytes("whole") and not requests["temperature/1.0.0.0"]
 
 
 def test_a_missing_chunk_is_a_gap(mirror, capsys):
     command, faults, _ = mirror
     faults["vertical_velocity/2.0.0.0"] = [404]
-    run(data, command)
+    run(conversion, command)
     assert "8 frames: 1959-01-05T00:1959-01-06T18" in capsys.readouterr().out
     assert len(Store("datasets/era5").times) == 28

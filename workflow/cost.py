@@ -1,6 +1,5 @@
-"""What a model costs: its parameters, its training, and the work, the time and the memory of a forecast."""
+"""What a model costs: its parameters, its training, and the work and the time of a forecast."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,8 +9,8 @@ import xarray as xr
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import MEMBERS_AT_ONCE, Forecaster
-from support.hardware import check_fits, seconds
+from model import Forecaster
+from support.hardware import seconds
 from support.periods import STEP
 
 TEN_DAYS = 240 // STEP
@@ -44,26 +43,6 @@ def pass_seconds(models: Sequence[Forecaster]) -> np.ndarray:
 
     turns = round(0.5 / max(sum(turn()), 0.025))
     return np.median([turn() for _ in range(max(1, turns))], 0)
-
-
-def member_bytes(model: Forecaster, members: int, scored: bool) -> int:
-    """The most memory that one start's forecast takes, besides the weights. A test holds this to what is measured."""
-    points, design = math.prod(model.grid.shape), model.design
-    frame, inputs = 4 * points * len(model.channels), 4 * points * model.backbone.embed.in_channels
-    kept = frame * (model.history + 2 * design.frames + (15 if scored else 10))  # by every member, between passes
-    features = design.dim * (16 * max(model.tokens(), default=0) + 6 * points // design.patch**2)
-    running = 3 * inputs + 3 * design.frames * frame + features * model.precision.itemsize
-    return members * kept + (1 if design.dropout_ensemble else min(members, MEMBERS_AT_ONCE)) * running
-
-
-def check_members(models: Sequence[Forecaster], members: int, starts: int, advice: str, scored: bool = False) -> None:
-    """Refuse an ensemble that would not fit beside the weights of models that are in place."""
-    if members > 1:
-        need = sum(weight.nbytes for model in models for weight in model.parameters())
-        need += starts * sum(
-            member_bytes(model, members if model.design.is_ensemble else 1, scored) for model in models
-        )
-        check_fits(need, models[0].device, f"{members:,} members", advice)
 
 
 def costs(models: dict[str, Forecaster]) -> xr.Dataset:

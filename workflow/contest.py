@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from data import Store
-from formats.files import SUFFIXES
+from formats.files import stem
 from formats.made import Made, is_made
 from model import BACKBONES, Forecaster, load
 from support.errors import UserError, listed
-from support.findings import Findings, settle_times
 from support.grids import REGIONS, Box, Grid, parse_region, weights_in
 from support.periods import STEP, Period, split, spread, within
-from support.runs import run_name
 from support.variables import BASELINES, Channel, is_accumulated
+from workflow.findings import Findings, settle_times
+from workflow.runs import run_name
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models' scores cover the same starts
 Entries = dict[str, Forecaster | Made]
@@ -55,8 +54,7 @@ class Contest:
 def load_entries(paths: Sequence[str]) -> Entries:
     """Models by their folder's name, and forecasts by their stem; with their parent folders where names would clash."""
     made = {path for path in paths if is_made(Path(path))}
-    stems = {path: Path(re.sub(SUFFIXES, ".x", Path(path).resolve().name)).stem for path in made}  # of run.nc.gz too
-    names = [stems[path] if path in made else run_name(path) for path in paths]
+    names = [stem(Path(path)) if path in made else run_name(path) for path in paths]
     shared = os.path.commonpath([Path(path).resolve().parent.parent for path in paths] or [Path()])
     entries: Entries = {}
     for name, path in zip(names, paths, strict=True):

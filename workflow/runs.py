@@ -1,9 +1,7 @@
-"""Run folders: choosing one, finding one, resuming one, and its log."""
+"""Run folders: choosing one, finding one, describing one and resuming one."""
 
-import csv
 import itertools
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -124,14 +122,3 @@ def resumed(kind: Any, typed: dict[str, Any]) -> tuple[Forecaster, Store, Any]:
     model.record.store = str(store.path.resolve())
     print(f"resuming from step {model.record.step}", flush=True)
     return model, store, settings
-
-
-@contextmanager
-def open_log(path: Path, step: int) -> Iterator[csv.DictWriter]:
-    """Open log.csv for the rows after `step`, dropping any that were written since the last save."""
-    if RANK == 0:
-        kept = path.read_text().splitlines()[1 : step + 1] if path.exists() else []
-        with atomic(path) as partial:
-            partial.write_text("\n".join([LOG_COLUMNS, *kept, ""]))
-    with open(path if RANK == 0 else os.devnull, "a", buffering=1) as file:
-        yield csv.DictWriter(file, LOG_COLUMNS.split(","), lineterminator="\n")

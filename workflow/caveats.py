@@ -7,11 +7,11 @@ import xarray as xr
 
 from formats.made import Made
 from model import Forecaster
-from support.climatology import Climatology
-from support.contest import Contest, Entries, name_left_out, trained_on
 from support.errors import UserError
 from support.periods import within
 from support.variables import Channel
+from workflow.climatology import Climatology
+from workflow.contest import Contest, Entries, name_left_out, trained_on
 
 
 def caveat(entry: Forecaster | Made, contest: Contest, channels: Sequence[Channel]) -> str:
@@ -55,7 +55,7 @@ def described(
         sizes[name] = entry.members if isinstance(entry, Made) else members if entry.design.is_ensemble else 1
     scores["ensemble_size"] = "model", list(sizes.values())
     scores["caveat"] = "model", [caveat(entries[name], contest, channels) if name in entries else "" for name in names]
-    for channel, values in zip(store.statics, store.static, strict=True):
+    for channel, values in store.static_fields().items():
         if channel.name == "land_sea_mask":
             scores[channel.name] = ("latitude", "longitude"), values
     scores.attrs.update(grid=str(store.grid), store=store.path.resolve().name, synthetic=int(store.synthetic))

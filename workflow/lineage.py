@@ -1,21 +1,19 @@
-"""What a child takes from its parent or teacher: periods, flags, design, a record and weights."""
+"""What a child takes from its parent or teacher: flags, periods and weights."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from data import Store
-from model import BACKBONES, YEAR, Design, Forecaster
+from model import Forecaster
+from support.cli import as_typed
 from support.errors import UserError
 from support.periods import STEP, Period, Periods, longest_clear, span, split, within
-from support.record import Record
-from support.variables import Channel, is_accumulated, is_named
+from support.variables import is_named
 
 INHERITED = "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
+ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the rest
 RELEARN = 0.6  # of pretraining's samples and of its rate, for a child that starts from its weights and changes shape
 ROLLOUT_SHARE = 0.1  # the last share of its run, which is on rollouts
 
@@ -30,6 +28,17 @@ def inherited_flags(parent: Forecaster, store: Store) -> dict[str, Any]:
     pretraining = {flag: parent.record.pretraining[flag] for flag in INHERITED}
     design = {flag: value for flag, value in vars(parent.design).items() if flag in parent.record.settings}
     return design | pretraining | dict(loss_weights=weights, frames=parent.design.frames)
+
+
+def check_flags(parent: Forecaster, settings: Any) -> None:
+    """Refuse those that a child of this parent cannot have."""
+    for flag, own in vars(parent.design).items():
+        if flag not in ADJUSTABLE and getattr(settings, flag, own) != own:
+            raise UserError(f"{settings.init_from} has {as_typed(flag, own)}, which its weights fix; leave that out")
+    if parent.design.dropout_ensemble and not (settings.dropout or settings.drop_path):
+        raise UserError(f"{settings.init_from} makes its members by dropout and drop path; leave those flags out")
+    if settings.recipe not in (None, parent.record.pretraining["recipe"]):
+        raise UserError(f"{settings.init_from} was pretrained with another recipe, and keeps it; leave --recipe out")
 
 
 def pretraining_samples(parent: Forecaster) -> float:
@@ -105,47 +114,6 @@ def inherited_periods(
         print(f"an ancestor trained on {seen[0]}, so the loss on this --val will flatter the model")
     tests = (clear(test, record.trained_on) for test in [*reversed(record.test_periods), periods.test])
     return Periods(train, val, next((x for x in tests if x and not x.overlaps(train) and not x.overlaps(val)), None))
-
-
-def fitted_to_data(design: Design, store: Store, train: Period, parent: Forecaster | None) -> Design:
-    """The design, with what follows from the data. What a parent has learnt stays as it is."""
-    spanned = 1.05 * STEP * len(store.rows(train))  # a year with a few gaps is a year
-    if parent:
-        design = replace(design, longest_wave=max(design.longest_wave, spanned if spanned < YEAR else math.inf))
-    elif spanned < YEAR:
-        samples = store.samples(train, BACKBONES[design.arch].history, 1)
-        design = replace(design, longest_wave=spanned, held_at=int(store.times[samples[len(samples) // 2]]))
-    totals = [c.name for c in store.channels if is_accumulated(c.name, c.units) and not (parent and c in parent.inputs)]
-    if BACKBONES[design.arch].sees_totals or len(totals) == len(store.channels):
-        totals = []
-    return replace(design, output_only=tuple(totals), masked=store.holes is not None)
-
-
-def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.ndarray]:
-    """The store's static fields, and those that only the parent has."""
-    own = dict(zip(store.statics, store.static, strict=True))
-    if not parent:
-        return own
-    if (missing := [c.name for c in parent.statics if c not in own]) and not parent.grid.matches(store.grid):
-        raise UserError(f"the parent needs {', '.join(missing)} on the {store.grid} grid; make a store with them")
-    return dict(zip(parent.statics, parent.static.cpu().numpy(), strict=True)) | own
-
-
-def new_record(store: Store, periods: Periods, settings: dict[str, Any], steps: int, parent: Record | None) -> Record:
-    return Record(
-        store=str(store.path.resolve()),
-        fingerprint=store.fingerprint(store.rows(periods.train)),
-        synthetic=store.synthetic,
-        periods=periods,
-        trained_on=[*parent.trained_on, periods.train] if parent else [periods.train],
-        settings=settings,
-        pretraining=parent.pretraining if parent else settings | dict(steps=steps),
-        steps=steps,
-        earlier_seconds=parent.earlier_seconds + parent.seconds if parent else 0.0,
-        student=parent.student if parent else False,
-        source=parent.source if parent else None,
-        held_out=parent.test_periods if parent else [],
-    )
 
 
 def adapt(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = ()) -> None:

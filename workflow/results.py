@@ -14,8 +14,8 @@ from tqdm import tqdm
 from formats.scores import Reference, write_csv
 from support.errors import UserError, listed
 from support.files import atomic, in_turn, scratch, sweep
-from support.stats import FEWEST_STARTS
 from support.variables import BASELINES, marked
+from workflow.significance import FEWEST_STARTS
 
 Row = tuple[str, Iterable[str]]
 RESULTS = "plots", "scores.csv", "scores.nc"

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from data import Store
-from formats.fields import check_values
+from formats.frames import check_values
 from formats.made import Made
 from support.errors import UserError, listed
 from support.grids import Grid

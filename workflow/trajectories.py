@@ -14,11 +14,11 @@ from tqdm import tqdm
 from data import Store, append, create_store
 from model import Forecaster, save
 from support import processes
-from support.cost import pass_seconds
 from support.errors import UserError, size_text
 from support.periods import STEP, Period
-from support.processes import RANK
-from support.runs import MADE
+from support.processes import HIDE_BARS, RANK
+from workflow.cost import pass_seconds
+from workflow.runs import MADE
 
 SAMPLES_PER_FRAME = 4  # by default the teacher makes a frame for every four samples of the run,
 MOST_BYTES = 100e9  # up to this much,
@@ -85,7 +85,7 @@ def write(make: Maker, teacher: Forecaster, student: Forecaster, store: Store, s
     count, length = math.ceil(settings.made_frames / steps), student.history + steps
     done = processes.agreed(begin(path, teacher, student, store, count, steps) if RANK == 0 else None)
     began, dropped = time.monotonic(), 0
-    for i in tqdm(range(done, count), "make", count, initial=done, unit="trajectory", disable=RANK > 0 or None):
+    for i in tqdm(range(done, count), "make", count, initial=done, unit="trajectory", disable=HIDE_BARS):
         if RANK == 0:
             rng, failed = np.random.default_rng([settings.seed, i]), 0
             while not (trajectory := make(rng, steps)):

@@ -1,0 +1,131 @@
+"""The frames that a forecast starts from, checked: out of a dataset, files, a store or a server."""
+
+import bisect
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from data import Store, is_store
+from formats.choosing import keep_names, usable
+from formats.downloads import OpenData, open_source
+from formats.fields import Field, Unusable, canonical
+from formats.frames import Reader, check_orientation, common_times, holes_by_channel
+from model import Forecaster
+from support.errors import UserError, listed
+from support.grids import Grid
+from support.periods import STEP, dates, list_times, parse_start
+from support.variables import Channel, specific_humidity
+
+Analysis = xr.Dataset | str | Path | Sequence[str | Path]
+Start = str | datetime | np.datetime64 | None
+
+
+class Initial(NamedTuple):
+    frames: np.ndarray  # (T, C, H, W)
+    time: int  # of the last one
+    grid: Grid  # the model's, with the analysis's own coordinates if it is on that
+
+
+def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarray:
+    """The times of the model's input frames, ending at `start` or at the latest time held."""
+    time = int(held[-1]) if start is None else parse_start(start)
+    times = time + STEP * np.arange(1 - model.history, 1)
+    if len(missing := np.setdiff1d(times, held)):
+        raise UserError(
+            f"a forecast from {dates(time)} needs every 6 hours from {dates(times[0])}, "
+            f"and {list_times(missing)} is missing; add it, or give another --start"
+        )
+    return times
+
+
+def sources(channel: Channel, held: set[Channel]) -> list[Channel]:
+    """What a channel is made from: itself or, for specific humidity, the relative humidity and the temperature."""
+    pair = [Channel("relative_humidity", channel.level, "%"), Channel("temperature", channel.level, "K")]
+    return pair if channel.name == "specific_humidity" and channel not in held and held >= {*pair} else [channel]
+
+
+def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: Start) -> Initial:
+    fields = [field for field in usable(contents, [c.name for c in model.inputs]) if field.times is not None]
+    keep_names(fields, model.inputs)
+    held = {channel for field in fields for channel in field.channels()}
+    needs = {channel: sources(channel, held) for channel in model.inputs}
+    wanted = list(dict.fromkeys(source for own in needs.values() for source in own))
+    if missing := [channel for channel in wanted if channel not in held]:
+        raise UserError(f"the model needs {', '.join(f'{c} ({c.units})' for c in missing)}, which the analysis lacks")
+    holes = holes_by_channel(model.channels, None if model.holes is None else model.holes.cpu().numpy())
+    reader = Reader(fields, wanted, model.grid, dict.fromkeys(holes))
+    for grid in {str(field.grid): field.grid for field in reader.uses if not field.grid.matches(model.grid)}.values():
+        print(f"regridding from {grid.describe()} to {model.grid.describe()}")
+    held_times = common_times(reader, None)
+
+    def has_nan(i: int) -> bool:
+        return not reader.read(held_times[i : i + 1])[1].all()
+
+    if start is None and has_nan(len(held_times) - 1):  # a store may be padded, for dates that are yet to come
+        held_times = held_times[: max(1, bisect.bisect_left(range(len(held_times)), True, key=has_nan))]
+        print(f"passed over the times after {dates(held_times[-1])}, which have NaN")
+    times = history_times(model, held_times, start)
+    frames, found = reader.read(times)
+    if not found.all():
+        row, column = np.argwhere(~found)[0]
+        fault = f"{wanted[column]} has {reader.lack([wanted[column]])} at {dates(times[row])}"
+        raise UserError(f"{fault}; mend it, or give another --start")
+    if derived := [channel for channel in model.inputs if channel not in held]:
+        print(f"working out {listed(derived, 1)} from relative humidity and temperature")
+
+    def values(channel: Channel) -> np.ndarray:
+        first, *others = (frames[:, wanted.index(source)] for source in needs[channel])
+        return specific_humidity(first, others[0], channel.level or 0) if others else first
+
+    return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid)
+
+
+def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
+    if not store.grid.matches(model.grid):
+        raise UserError(f"the model is for the grid {model.grid.describe()}, not {store.grid.describe()}")
+    times = history_times(model, store.times, start)
+    frames = store.read(np.searchsorted(store.times, times))[:, store.columns(model.inputs)]
+    return Initial(frames.numpy(), int(times[-1]), store.grid)
+
+
+def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
+    """Refuse inputs far from the training data, as wrong units or an empty field make them."""
+    for channel, maps in zip(model.inputs, frames.swapaxes(0, 1), strict=True):
+        maps = maps.astype(np.float64)
+        mean, std = (x[model.channels.index(channel)].item() for x in (model.mean, model.std))
+        distance = np.sqrt(np.nanmean((maps - mean) ** 2, (1, 2))).max() / std
+        variation = np.nanstd(maps, (1, 2)).min() / std
+        if distance > 6 or (variation < 0.02 and std != 1):  # a channel that was constant in training has std 1
+            raise UserError(
+                f"{channel} has mean {np.nanmean(maps):.4g} and standard deviation {variation * std:.4g}, "
+                f"but {mean:.4g} and {std:.4g} {channel.units} in training; check that field"
+            )
+
+
+def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None) -> Initial:
+    """The model's history, checked."""
+    if isinstance(analysis, xr.Dataset):
+        frames, time, grid = from_files(model, canonical(analysis.copy(), "the analysis"), start)
+    else:
+        paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
+        if paths == ["ecmwf"]:
+            asked = None if start is None else parse_start(start)
+            files, time = OpenData(model.inputs, mirror).history(model.history, asked)
+            paths, start = list(files), str(dates(time))
+        elif paths == ["weatherbench2"] and start is None:
+            raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
+        if len(paths) == 1 and is_store(paths[0]):
+            frames, time, grid = from_store(model, Store(paths[0]), start)
+        else:
+            with open_source(paths, model.grid, mirror) as found:
+                frames, time, grid = from_files(model, found, start)
+    check_familiar(model, frames)
+    for i in range(1, len(frames)):
+        check_orientation(frames[i - 1], frames[i], model.inputs, time - STEP * (len(frames) - 1 - i))
+    whole = np.zeros((len(frames), len(model.channels), *model.grid.shape), np.float32)  # the rest is never seen
+    whole[:, [model.channels.index(channel) for channel in model.inputs]] = frames
+    return Initial(whole, time, grid)

@@ -1,0 +1,218 @@
+"""Pictures of evaluate.py's scores."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from support.errors import UserError, listed
+from support.grids import REGIONS, Box, scored_box
+from support.variables import BASELINES, SYNTHETIC, Channel
+from workflow.drawing import Picture, chosen, heat_map, lead_axis, legend, logarithmic, panels, title_time
+from workflow.maps import colour_scale, crop, fill, frame_map, look, map_size
+from workflow.results import PRINTED_LEADS, caveats
+
+BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
+COSTS = dict(
+    forecast_tflop="a ten-day forecast (TFLOP)",
+    training_hours="training, with any parent's or teacher's\n(device-hours)",
+)
+
+
+class ScorePictures:
+    def __init__(self, scores: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
+        self.lead = lead or int(scores.lead_hours[0])
+        if self.lead not in scores.lead_hours:
+            raise UserError(
+                f"these scores are at {listed(scores.lead_hours.values.tolist(), 8)} h; change --lead-hours"
+            )
+        regions = REGIONS | ({"box": scored} if (scored := scored_box(scores.attrs)) else {})
+        self.box, widest = box or regions.get("box", REGIONS["global"]), scores.region.values[0]
+        self.region = next((name for name in scores.region.values if regions[name] == self.box), widest)
+        places = {name: name for name in REGIONS} | dict(
+            box="{:g} to {:g} N, {:g} to {:g} E".format(*scored or self.box)
+        )
+        self.place, self.whole = places[self.region], places[widest]
+        self.has_reference = "skill" in scores and (
+            regions[scores.attrs.get("skill_region", "global")] == regions[self.region]
+        )
+        if regions[self.region] != self.box:
+            self.place = f"{self.whole}, as this box was not scored"
+            print(f"the curves are {self.whole}; for this box's, give evaluate.py the same --region")
+        own = scores.sel(channel=scores.shown.values)
+        channels = [
+            Channel(name, None if np.isnan(level) else level, units)
+            for name, level, units in zip(own.variable_name.values, own.level.values, own["units"].values, strict=True)
+        ]
+        self.looks = {str(name): look(c.name, c.units) for name, c in zip(scores.shown.values, channels, strict=True)}
+        self.channels = scores.shown.values[chosen(channels, asked)].tolist()
+        self.scores, self.names = scores, scores.model.values.tolist()
+        self.models = [name for name in self.names if name not in BASELINES] or ["persistence"]
+        self.units = dict(zip(scores.channel.values, scores["units"].values, strict=True))
+        self.at_lead = scores.sel(lead_hours=self.lead)
+        first, last = scores.start.values[[0, -1]].astype("datetime64[h]")
+        starts = f"{scores.starts} starts, {first} to {last}" if first < last else f"start {first}"
+        if "starts_scored" in scores and (counts := scores.starts_scored.max("region")).min() < scores.starts:
+            starts += f", and as few as {counts.min().item()} at some leads"
+        self.data = f"\n{scores.store}, {scores.grid}, {starts}" + (f"\n{SYNTHETIC}" if scores.synthetic else "")
+        self.data += "".join(f"\n{line}" for line in caveats(scores))
+
+    def lines(self, axes: Any, values: xr.DataArray, names: Sequence[str], **style: Any) -> None:
+        for name in names:
+            line = values.sel(model=name).dropna(values.dims[-1])
+            own = BASELINE_STYLES.get(name, dict(color=f"C{self.names.index(name)}"))
+            axes.plot(line[line.dims[0]], line, label=name, marker="." if line.size <= 12 else "", **own | style)
+
+    def against_lead(self, metric: str) -> Any:
+        figure, axes = panels(self.channels, f"{metric.upper()}, {self.place}{self.data}")
+        for channel, ax in zip(self.channels, axes, strict=True):
+            values = self.scores[metric].sel(channel=channel, region=self.region)
+            self.lines(ax, values, [name for name in self.names if values.sel(model=name).notnull().any()])
+            if metric == "rmse" and self.has_reference:
+                reference = self.scores.reference_rmse.sel(channel=channel).dropna("lead_hours")
+                ax.plot(reference.lead_hours, reference, "k.-", label=f"{self.scores.reference} (reference)")
+            lead_axis(ax, self.scores.lead_hours)
+            ax.set(ylabel=f"{metric.upper()} ({self.units[channel]})", ylim=(0, None))
+        legend(figure)
+        return figure
+
+    def skills(self) -> tuple[str, xr.DataArray]:
+        """The reference's name, and the skill in percent by model, channel and lead. Without one here, persistence."""
+        rmse = self.scores.rmse.sel(region=self.region, drop=True)
+        if self.has_reference:
+            return self.scores.reference, 100 * (1 - rmse / self.scores.reference_rmse.dropna("channel", how="all"))
+        rmse = rmse.sel(channel=self.channels)
+        return "persistence", 100 * (1 - rmse / rmse.sel(model="persistence", drop=True))
+
+    def skill(self) -> Any:
+        reference, skill = self.skills()
+        parts = {str(part.channel.item()): part for part in skill.transpose("channel", ...)[:12]}
+        parts |= {"mean": skill.mean("channel", skipna=False)} if len(parts) > 1 else {}
+        figure, axes = panels(list(parts), f"RMSE skill against {reference}, {self.place}{self.data}")
+        for values, ax in zip(parts.values(), axes, strict=True):
+            ax.axhline(0, color="k", lw=0.8, gid="guide")
+            self.lines(ax, values, self.models)
+            lead_axis(ax, self.scores.lead_hours)
+            ax.set(ylabel="skill (%)")
+        legend(figure)
+        return figure
+
+    def costs(self) -> list[str]:
+        """Those that are known for several models."""
+        return [name for name in COSTS if name in self.scores and self.scores[name].count() > 1]
+
+    def cost(self) -> Any:
+        reference, skill = self.skills()
+        skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
+        heading = f"Error at {skill.lead_hours.item()} h against cost, {self.place}{self.data}"
+        figure, axes = panels([""] * len(self.costs()), heading, size=(4, 3.5))
+        for cost, ax in zip(self.costs(), axes, strict=True):
+            for name in self.models:
+                point = self.scores[cost].sel(model=name), 100 - skill.sel(model=name)
+                ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
+            ax.set(
+                xlabel=COSTS[cost], xlim=(0, 1.1 * self.scores[cost].max().item()), ylabel=f"RMSE, % of {reference}'s"
+            )
+            ax.locator_params("x", nbins=5)
+        legend(figure)
+        return figure
+
+    def bias(self) -> Any:
+        valid = self.scores.start.values[0] + np.timedelta64(self.lead, "h")
+        when = f", {title_time(valid)}" if self.scores.starts == 1 else ""
+        titles = [t + when for c in self.channels for t in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
+        columns = 1 + len(self.models)
+        figure, axes = panels(titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, map_size(self.box))
+        for channel, (first, *others) in zip(self.channels, np.reshape(axes, (-1, columns)), strict=True):
+            maps, own = self.at_lead.sel(shown=channel, model=self.models), self.looks[channel]
+            truth, bias = own(maps.truth_map), own.scale * maps.bias_map
+            figure.colorbar(fill(first, truth, self.box, colour_scale(crop(truth, self.box), own)), label=own.units)
+            scale = colour_scale(crop(bias, self.box), own, centred=True)
+            filled = [fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
+            figure.colorbar(filled[0], ax=others, label=own.units)
+        for ax in axes:
+            frame_map(ax, self.box, earth=not self.scores.synthetic)
+        return figure
+
+    def scorecard(self) -> Any:
+        """Variable against lead: each model's RMSE relative to the first's, with a dot where that is significant."""
+        first, *others = self.models
+        leads = [lead for lead in self.scores.lead_hours.values if lead <= 24 or lead % 24 == 0]
+        own = self.scores.sel(region=self.region, shown=self.channels, lead_hours=leads)
+        tested = "difference_low" in own
+        key = "• is significant at 95%, for these seeds" if tested else "too few starts to say what is significant"
+        size = max(7, 1.5 + 0.55 * len(leads)), 1 + 0.35 * len(self.channels)
+        figure, axes = panels(others, f"RMSE against {first}'s, {self.place}\n{key}{self.data}", 1, size)
+        change = 100 * own.difference / own.rmse.sel(model=first, channel=own.shown, drop=True)
+        change = change.sel(model=others).transpose("model", "shown", "lead_hours")
+        limit = max(1.0, float(abs(change).quantile(0.95).fillna(1)))
+        for name, ax in zip(others, axes, strict=True):
+            one = own.sel(model=name).transpose("shown", "lead_hours", ...)
+            dots = tested and (one.difference_low * one.difference_high > 0).values
+            image = heat_map(ax, change.sel(model=name).values, limit, 1, dots, size=8)
+            ax.set_xticks(range(len(leads)), leads)
+            ax.set_yticks(range(len(self.channels)), self.channels)
+            ax.set(xlabel="lead (h)")
+        figure.colorbar(image, ax=axes, extend="both", label="% (blue is better)")
+        return figure
+
+    def daily_rmse(self) -> xr.DataArray:
+        by_start = self.at_lead.rmse_by_start
+        return by_start.groupby(by_start.start.dt.floor("D").rename("day")).mean()
+
+    def daily(self) -> Any:
+        figure, axes = panels(self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}{self.data}")
+        daily = self.daily_rmse()
+        for channel, ax in zip(self.channels, axes, strict=True):
+            self.lines(ax, daily.sel(shown=channel), self.models)
+            ax.set(xlabel="day of the start", ylabel=f"RMSE ({self.units[channel]})")
+        legend(figure)
+        return figure
+
+    def variability(self) -> Any:
+        spread = self.daily_rmse().sel(model=self.models).std("day")
+        change = 100 * (spread[1:] / spread.isel(model=0, drop=True) - 1)
+        heading = (
+            f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}, {self.whole}{self.data}"
+        )
+        figure, (ax,) = panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
+        change = change.sel(shown=self.channels)
+        image = heat_map(ax, change.values, float(abs(change).max().fillna(1)), 0)
+        figure.colorbar(image, label="change in standard deviation (%)")
+        ax.set_xticks(range(len(self.channels)), self.channels, rotation=20, ha="right")
+        ax.set_yticks(range(len(change)), self.models[1:])
+        return figure
+
+    def spectra(self) -> Any:
+        """As a ratio to the truth's: under 1, a forecast is too smooth at that scale."""
+        every = self.scores.lead_hours.values.tolist()
+        leads = sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
+        ratio = (self.scores.spectrum / self.scores.truth_spectrum).isel(wavenumber=slice(1, None))
+        channels = [c for c in self.channels if (ratio.sel(shown=c, model=self.models) > 0).any()] or self.channels[:1]
+        titles = [f"{channel} at {lead} h" for channel in channels for lead in leads]
+        figure, axes = panels(titles, f"Global zonal power, relative to the truth's{self.data}", len(leads), (3.4, 2.6))
+        for channel, row in zip(channels, np.reshape(axes, (-1, len(leads))), strict=True):
+            for lead, ax in zip(leads, row, strict=True):
+                ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
+                self.lines(ax, ratio.sel(shown=channel, lead_hours=lead), self.models)
+                ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
+                logarithmic(ax, "x")
+                logarithmic(ax, "y")
+        legend(figure)
+        return figure
+
+    def __iter__(self) -> Iterator[Picture]:
+        yield from (
+            (metric, self.against_lead(metric)) for metric in ("rmse", "crps", "activity") if metric in self.scores
+        )
+        draw = [self.skill, self.bias, self.daily]
+        if self.whole == "global":
+            draw.append(self.spectra)
+        if "difference" in self.scores:
+            draw.append(self.scorecard)
+        if self.costs():
+            draw.append(self.cost)
+        if len(self.models) > 1 and self.daily_rmse().sizes["day"] > 2:
+            draw.append(self.variability)
+        yield from ((picture.__name__, picture()) for picture in draw)

@@ -1,0 +1,157 @@
+"""Pictures of a forecast: weather maps, an animation, and meteograms."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from formats.made import Made
+from formats.places import read_values
+from support.errors import UserError, listed
+from support.grids import Box
+from support.periods import STEP, dates, list_times, parse_start
+from support.variables import RAIN, SYNTHETIC, Channel, labels, marked
+from workflow.drawing import Picture, chosen, panels, title_time
+from workflow.maps import Look, colour_scale, crop, fill, frame_map, isobars, look, map_size
+
+CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
+PRESSURE = "mean_sea_level_pressure"
+
+
+class WeatherMaps:
+    def __init__(self, made: Made, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None) -> None:
+        start = parse_start(when) if when else int(made.starts[0])
+        if start not in made.held:
+            raise UserError(f"{made.path} has no forecast from {dates(start)}, only from {list_times(made.starts)}")
+        if len(made.starts) > 1 and not when:
+            print(f"drawing the first of {len(made.starts)} starts; the last is --start {dates(made.starts[-1])}")
+        grid, leads, every = made.grid, sorted(made.held[start]), made.channels()
+        first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
+        every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
+        self.channels = {labels(every)[i]: every[i] for i in chosen(every, asked)}
+        self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds(to_poles=True)
+        if lead and lead not in self.hours:
+            raise UserError(f"this forecast has {listed(self.hours[::-1])} h; change --lead-hours")
+        self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
+        self.valid, self.members = dates(start + np.array(self.hours)), made.members if made.members > 1 else 0
+        self.earth = made.attrs.get("synthetic") != "1"
+        name = made.attrs.get("model", "Forecast") if made.ours else made.path.resolve().name
+        self.heading = marked(f"{name}, from {title_time(dates(start))}", not self.earth)
+        if "ECMWF" in made.attrs.get("attribution", ""):
+            self.heading += CREDIT
+
+        pressure = [channel for channel in every if channel.name == PRESSURE]
+        self.read(made, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
+        self.pressure = self.means[pressure[0]] if pressure else None
+
+    def read(self, made: Made, start: int, leads: Sequence[int], channels: Sequence[Channel]) -> None:
+        """Keep the members' mean and spread in the box, as (lead, latitude, longitude) in forecasters' units."""
+        coords, means, spreads = dict(latitude=made.grid.lat, longitude=made.grid.lon), [], []
+        for (frame,) in made.read(np.array([start]), leads, channels, made.grid):
+            members = crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
+            means.append(members.mean("number", skipna=False))
+            spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []
+        self.means, self.spreads = {}, {}
+        for i, channel in enumerate(channels):
+            own = look(channel.name, channel.units)
+            self.means[channel] = own(xr.concat([maps[i] for maps in means], "lead"))
+            if self.members:
+                self.spreads[channel] = own.scale * xr.concat([maps[i] for maps in spreads], "lead")
+
+    def title(self, name: str, step: int) -> str:
+        return f"{name}, +{self.hours[step]} h: {title_time(self.valid[step])}"
+
+    def draw(self, axes: Any, name: str, field: xr.DataArray, step: int, scale: dict[str, Any]) -> list[Any]:
+        """One map. Pressure and rain get isobars."""
+        axes.set_title(self.title(name, step))
+        drawn = [fill(axes, field[step], self.box, scale)]
+        if self.pressure is not None and self.channels[name].name in (PRESSURE, RAIN):
+            drawn.append(isobars(axes, self.pressure[step], self.box))
+        return drawn
+
+    def maps(self, spread: bool) -> Any:
+        kind = f"\n{'Standard deviation' if spread else 'Mean'} of {self.members} members" if self.members else ""
+        count, columns = len(self.channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
+        figure, axes = panels([""] * count, self.heading + kind, columns, map_size(self.box, 8 if count == 1 else 4.8))
+        for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
+            own = look(channel.name, channel.units)
+            field = (self.spreads if spread else self.means)[channel]
+            scale = colour_scale(field[self.steps], Look("", colours="YlOrBr") if spread else own)
+            for ax, step in zip(row, self.steps, strict=True):
+                filled, *_ = self.draw(ax, name, field, step, scale)
+                frame_map(ax, self.box, self.earth)
+            figure.colorbar(filled, ax=row, label=own.units, shrink=0.9, format="{x:g}")
+        return figure
+
+    def animation(self) -> Any:
+        from matplotlib.animation import FuncAnimation
+
+        heading = self.heading + (f"\nMean of {self.members} members" if self.members else "")
+        figure, axes = panels([""] * len(self.channels), heading, size=map_size(self.box, 5))
+        layers, drawn = [], []
+        for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
+            field, own = self.means[channel], look(channel.name, channel.units)
+            layers.append((ax, name, field, scale := colour_scale(field, own)))
+            first = self.draw(ax, name, field, 0, scale)
+            frame_map(ax, self.box, self.earth)
+            figure.colorbar(first[0], label=own.units, shrink=0.9, format="{x:g}")
+            drawn += first
+
+        def show(step: int) -> list[Any]:
+            while drawn:
+                drawn.pop().remove()
+            drawn.extend(x for ax, name, field, scale in layers for x in self.draw(ax, name, field, step, scale))
+            return drawn
+
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # lay it out once, so that the frames hold still
+        return FuncAnimation(figure, show, len(self.hours), interval=250)
+
+    def __iter__(self) -> Iterator[Picture]:
+        yield "forecast", self.maps(spread=False)
+        if self.members > 1:
+            yield "spread", self.maps(spread=True)
+        yield "forecast.gif", self.animation()
+
+
+def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
+    table, taken = read_values(path), set()
+
+    def by_channel(rows: Any) -> dict[Channel, Any]:
+        groups = rows.groupby(["variable", "level", "units"], sort=False, dropna=False)
+        return {Channel(name, None if np.isnan(level) else level, units): own for (name, level, units), own in groups}
+
+    every = list(by_channel(table))
+    names = {every[i]: labels(every)[i] for i in chosen(every, asked)}
+    for place, rows in table.groupby("place", sort=False):
+        series = by_channel(rows.sort_values("valid_time"))
+        picks = [c for c in names if c in series and series[c].value.notna().any()]  # the sea has no temperature inland
+        if not picks:
+            print(f"{place} has no {listed(list(names.values()))} to draw")
+            continue
+        heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")
+        note = str(rows.note.iloc[0]) if "note" in rows else ""
+        heading = marked(heading, note == SYNTHETIC) + (CREDIT if "ECMWF" in note else "")
+        figure, axes = panels([names[channel] for channel in picks], heading, 1, (8, 1.6))
+        for ax, channel in zip(axes, picks, strict=True):
+            own, data = look(channel.name, channel.units), series[channel]
+            for low, high in [("q10", "q90"), ("q25", "q75")] if "q10" in data else []:
+                ax.fill_between(data.valid_time, own(data[low]), own(data[high]), color="C0", alpha=0.2, lw=0)
+            if own.units.startswith("mm"):  # each bar covers the six hours before its time
+                ax.bar(data.valid_time, own(data.value), -0.24, align="edge")
+            else:
+                ax.plot(data.valid_time, own(data.value), marker=".")
+            ax.set(ylabel=own.units)
+            ax.grid(alpha=0.3)
+            ax.label_outer()
+        for ax in axes[1:]:
+            ax.sharex(axes[0])
+        axes[-1].set(xlabel="valid time (UTC)")
+        name = "meteogram-" + re.sub(r"\W+", "-", place).strip("-")
+        while name.lower() in taken:
+            name += "_"
+        taken.add(name.lower())
+        yield name, figure
