@@ -330,7 +330,7 @@ class Trainer:
         """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
         self.working.zero_grad()
         total, passes = torch.zeros((), device=self.model.device), self.settings.passes_per_step
-        for frames, times in itertools.islice(batches, passes):
+        for frames, times in hardware.carrying(self.working, itertools.islice(batches, passes)):
             if self.objective:
                 loss = self.objective(self.working, self.loss, frames, times, step) / passes
             else:

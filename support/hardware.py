@@ -6,9 +6,9 @@ import platform
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from support.errors import UserError, first_line
 
 PRECISIONS = "bfloat16", "float16", "float32"
 PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
+LONGEST_SUM = 64  # of gradients in half precision. In bfloat16 it errs by under 1%, and one of 1,024 by 30%
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -67,6 +68,18 @@ def cast_products(network: Network, device: torch.device, precision: torch.dtype
         if isinstance(module, PRODUCTS):
             module.to(device, precision)
     return network.to(device)
+
+
+def carrying(network: nn.Module, batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield one step's batches. Every LONGEST_SUM, half-precision gradients move to float32 sums, until the last."""
+    sums: dict[Tensor, Tensor] = {}  # on the host, so that they take none of a GPU's memory
+    for i, batch in enumerate(batches):
+        for weight in network.parameters() if i and i % LONGEST_SUM == 0 else ():
+            if weight.grad is not None and weight.dtype != torch.float32:
+                sums[weight], weight.grad = weight.grad.cpu().float() + sums.get(weight, 0), None
+        yield batch
+    for summed, total in sums.items():
+        summed.grad = (total if summed.grad is None else total + summed.grad.cpu()).to(summed)
 
 
 def memory(device: torch.device | None = None) -> int:

@@ -1,5 +1,6 @@
 """Precision, compiling, memory and the loader."""
 
+import itertools
 import math
 import os
 import signal
@@ -108,6 +109,19 @@ def test_half_precision_follows_float32_and_saves_float32(precision, store, monk
         assert half == pytest.approx(full, rel=0.02) and half != full
     weight = weights("half")["backbone.blocks.0.layers.0.ffn.up.weight"]
     assert weight.dtype == torch.float32 and not torch.equal(weight, weight.half().float())
+
+
+def test_a_long_accumulation_in_bfloat16_loses_nothing():
+    net = small(Grid.regular(8, 4), depths=(0, 0, 1, 0, 0))
+    batch = torch.randn(1, 5, 2, 4, 8), torch.zeros(1, 5, dtype=int)
+
+    def gradient(accum):
+        settings = train.Settings(batch_size=1, accum=accum, device="cpu", precision="bfloat16")
+        trainer = train.Trainer(net, settings)
+        trainer.gradient(itertools.repeat(batch), 0)
+        return trainer.working.backbone.head.weight.grad.float()
+
+    assert (gradient(600) - gradient(1)).norm() < 0.05 * gradient(1).norm()  # a plain sum stalls at about 256
 
 
 def test_updating_a_few_weights_at_a_time_changes_nothing(store, base_run, monkeypatch):
