@@ -254,10 +254,10 @@ def create_store(
     meta = dict(format=version, frames=0, synthetic=synthetic, channels=channels)
     write_meta(path, meta | dict(statics=list(static), latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
     if holes:
-        with atomic(path / "holes.npy") as partial, partial.open("wb") as file:
-            np.save(file, np.array([holes.get(channel, np.zeros(grid.shape, bool)) for channel in channels]))
-    with atomic(path / "static.npy") as partial, partial.open("wb") as file:
-        np.save(file, np.array(list(static.values()), np.float32).reshape(-1, *grid.shape))
+        with atomic(path / "holes.npy") as partial:
+            np.save(partial, np.array([holes.get(channel, np.zeros(grid.shape, bool)) for channel in channels]))
+    with atomic(path / "static.npy") as partial:
+        np.save(partial, np.array(list(static.values()), np.float32).reshape(-1, *grid.shape))
     for name in ("frames.bin", "index.bin"):
         (path / name).write_bytes(b"")
 

@@ -11,7 +11,7 @@ train.py's loop does the training, and the student is an ordinary checkpoint.
 
 By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It
 gives two frames a pass, and ends on rollouts. If the store is short, it learns from the teacher's own
-forecasts. docs/distill.md has the measurements.
+forecasts. docs/results.md has the measurements.
 """
 
 import math
@@ -262,14 +262,14 @@ def distillation_loss(
 
 def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings) -> None:
     """Make the data if need be, and train. The teacher is on the device only while it is needed."""
-    device, made, objective = hardware.pick_device(settings.device), None, None
+    made, objective, where = None, None, (settings.device, settings.precision)
     if settings.made_frames and not student.record.finished:
-        maker = place_from(settings.teacher, twin(teacher), device, settings.precision)
+        maker = place_from(settings.teacher, twin(teacher), *where)
         starts = store.samples(student.record.periods.train, student.history, 0)
         made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
         del maker
     if settings.feature_weight:
-        teacher = place_from(settings.teacher, twin(teacher), device, settings.precision)
+        teacher = place_from(settings.teacher, twin(teacher), *where)
         speed_up(teacher, settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
         objective = partial(distillation_loss, teacher, settings)
     train.fit(student, store, settings, objective, made)
@@ -281,9 +281,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("fine-tuning", "model"), show_defaults=False)
     if "teacher" in typed:
         typed["teacher"] = str(Path(typed["teacher"]).resolve())
-    with runs.run_folder(typed) as out:
+    with runs.run_folder(typed) as (out, resuming):
         typed["out"] = out
-        if runs.has_begun(out, typed.get("resume", False)):
+        if resuming:
             student, store, settings = runs.resumed(Settings, typed)
             teacher = load(settings.teacher)
             if student.record.teacher not in (identity(teacher), identity(teacher)[:2]):  # 0.2.0 kept two
@@ -303,9 +303,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if RANK == 0:
             from evaluate import compare  # only now, as it brings the readers of files
 
-            device = hardware.pick_device(settings.device)
-            teacher = place_from(settings.teacher, teacher, device, settings.precision)
-            compare(teacher, place_from(out, load(out), device, settings.precision), store)
+            teacher = place_from(settings.teacher, teacher, settings.device, settings.precision)
+            compare(teacher, place_from(out, load(out), settings.device, settings.precision), store)
 
 
 if __name__ == "__main__":

@@ -266,7 +266,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         reference_rmse = comparison(reference, contest.channels, [STEP * lead for lead in contest.leads])
 
     for path, model in models.items():
-        place_from(path, model, pick_device(args.device), args.precision)
+        place_from(path, model, args.device, args.precision)
     check_members(list(models.values()), args.members, min(args.batch_size, len(contest.starts)), LESS_MEMORY, True)
     given = args.train and Period.parse(args.train)
     climatology = climatology_for(store, contest.test, STEP * contest.leads[-1], given)

@@ -99,7 +99,7 @@ def forecast(
     A loaded model runs where and as it is, unless `device` or `precision` says otherwise. It is never changed.
     """
     if isinstance(checkpoint, str | Path):
-        model, name = place_from(checkpoint, load(checkpoint), pick_device(device), precision), run_name(checkpoint)
+        model, name = place_from(checkpoint, load(checkpoint), device, precision), run_name(checkpoint)
     else:
         model, name = checkpoint, checkpoint.design.arch
         if device or precision:
@@ -242,7 +242,7 @@ def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | 
         if out.exists() and not (args.out and is_forecast(out)):
             raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
-    place_from(args.checkpoint, model, pick_device(args.device), args.precision)
+    place_from(args.checkpoint, model, args.device, args.precision)
     check_members([model], members, 1, LESS_MEMORY)
     speed_up(model, args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)

@@ -27,13 +27,12 @@ from formats.files import open_zarr
 from formats.frames import Reader
 from model import Design, Forecaster, roll_members, save
 from support.cli import Parser, command
-from support.errors import UserError, first_line, listed, needs_extra
+from support.errors import UserError, attempt, first_line, listed, needs_extra
 from support.files import locked
 from support.grids import Grid
 from support.hardware import pick_precision
 from support.periods import STEP, Period, Periods, dates, hours
 from support.record import Record
-from support.retries import attempt
 from support.variables import OTTER_STATICS, Channel, named_channels
 from workflow import runs
 from workflow.analysis import Initial, initial_frames

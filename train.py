@@ -473,9 +473,9 @@ def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv)
-    with runs.run_folder(typed) as out:
+    with runs.run_folder(typed) as (out, resuming):
         typed["out"] = out
-        if runs.has_begun(out, typed.get("resume", False)):
+        if resuming:
             model, store, settings = runs.resumed(Settings, typed)
         elif "init_from" in typed:
             model, store, settings = fine_tuned(typed)

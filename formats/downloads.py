@@ -22,11 +22,20 @@ from tqdm import tqdm
 
 from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
-from support.errors import TryLater, UserError, first_line, listed, needs_extra, size_text
+from support.errors import (
+    PATIENCE,
+    TryLater,
+    UserError,
+    attempt,
+    first_line,
+    http_status,
+    listed,
+    needs_extra,
+    size_text,
+)
 from support.files import atomic, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
-from support.retries import PATIENCE, attempt, http_status
 from support.variables import Channel
 
 BUCKET = "https://storage.googleapis.com/weatherbench2/datasets/era5"

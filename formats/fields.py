@@ -16,10 +16,9 @@ import xarray as xr
 
 from formats.names import identify, levels_in_names
 from formats.timing import Timing, not_an_analysis, timing, whole_hours
-from support.errors import UserError
+from support.errors import UserError, attempt
 from support.grids import REGIONS, Grid
 from support.periods import STEP
-from support.retries import attempt
 from support.variables import GRAVITY, RAIN, VARIABLES, Channel, is_accumulated
 
 AXES = {  # the names that they go by, where CF attributes do not tell

@@ -20,9 +20,8 @@ from tqdm import tqdm
 
 from formats.fields import Field, Unusable, canonical
 from formats.grib import open_grib
-from support.errors import UserError, needs_extra
+from support.errors import PATIENCE, UserError, attempt, needs_extra
 from support.files import watch
-from support.retries import PATIENCE, attempt
 
 MAGIC = dict(classic=rb"CDF[\x01\x02\x05]", hdf=rb"\x89HDF", zip=rb"PK\x03", grib=rb"[\x01\r\n -~]*GRIB...[\x01\x02]")
 MAGIC |= dict(tar=rb".{257}ustar", gz=rb"\x1f\x8b", bz2=rb"BZh\d", xz=rb"\xfd7zXZ")

@@ -15,10 +15,9 @@ from formats.choosing import keep_names
 from formats.fields import SINCE_START, UNSAID, Field, Unusable, conversion
 from formats.files import is_weather, open_file, weather_files
 from formats.frames import BLOCK_BYTES, Reader, is_running_total
-from support.errors import UserError
+from support.errors import UserError, attempt
 from support.grids import Grid
 from support.periods import STEP, Period
-from support.retries import attempt
 from support.variables import Channel
 
 

@@ -12,6 +12,7 @@ import xarray as xr
 
 from formats.fields import conversion
 from formats.tables import as_text, read_table, to_number
+from formats.timing import duration
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, scored_box
 from support.periods import STEP, Period, hours
@@ -107,10 +108,8 @@ def weatherbench_records(file: xr.Dataset, path: Path, region: str) -> Iterator[
     if region not in np.ravel(file.get("region", "global")):
         return
     file = file.sel(region=region) if "region" in file.dims else file
-    in_hours = dict(days=24, hours=1, minutes=1 / 60, seconds=1 / 3600, nanoseconds=1 / 3.6e12)
-    if (units := file.lead_time.attrs.get("units", "hours")) not in in_hours:
-        raise UserError(f"{path} gives lead_time in {units}; use hours")
-    file = file.assign_coords(lead_time=file.lead_time * in_hours[units])
+    lead = file.lead_time.assign_attrs(units=file.lead_time.attrs.get("units", "hours"))
+    file = file.assign_coords(lead_time=duration(lead, str(path)).values / np.timedelta64(1, "h"))
     for name in map(str, file.data_vars):
         if name.startswith("rmse."):
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):

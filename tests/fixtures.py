@@ -26,13 +26,27 @@ from tests.helpers import (
     wet_weather,
     write_files,
 )
-from workflow import conversion
+from workflow import conversion, cost
 
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def flops_counted_once():
+    """Each scoring counts its models' work, which takes longer than the rest of a tiny one. Many share a design."""
+    count, known = cost.pass_flops, {}
+
+    def remembered(net):
+        key = net.design, net.grid.shape, len(net.channels), len(net.statics)
+        return known[key] if key in known else known.setdefault(key, count(net))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cost, "pass_flops", remembered)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -150,7 +164,7 @@ def serve(monkeypatch):
         return server
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("support.retries.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("support.errors.PAUSES", (0, 0, 0))
     yield start
     for server in servers:
         server.closing.set()

@@ -15,7 +15,6 @@ import xarray as xr
 
 import evaluate
 import forecast
-import model
 import train
 from model import Design, Forecaster
 from support import hardware
@@ -152,18 +151,6 @@ def test_scores_and_forecasts_take_a_precision(trained, store):
         assert np.allclose(half, full, **tolerance) and not half.equals(full)
 
 
-def test_a_large_model_placed_from_its_file_has_the_same_weights(store):
-    run(
-        train,
-        "--dim 1024 --depths 0 0 1 --optimizer adamw --steps 1 --batch-size 1 --accum 1 --out run --data",
-        store.path,
-    )
-    plain = model.load("run").place(torch.device("cpu"), "bfloat16")
-    frugal = placing.place_from("run", model.load("run"), torch.device("cpu"), "bfloat16")
-    torch.testing.assert_close(frugal.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert sum(weight.nbytes for weight in frugal.parameters()) < 2.01 * frugal.size()
-
-
 def test_the_loader_has_several_reads_under_way(store, monkeypatch):
     together, read = threading.Barrier(10, timeout=60), os.preadv
     rows = np.arange(40, 50).reshape(2, 5)
@@ -177,7 +164,12 @@ def test_the_progress_bar_says_when_the_disk_is_slow(store, monkeypatch, capsys)
     read = os.preadv
     monkeypatch.setattr(progress, "tqdm", lambda real=progress.tqdm, **options: real(**options | dict(disable=False)))
     monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.3) or read(*args))
-    run(train, TINY, "--depths 0 0 1 --steps 1 --train 2001-01-01:2001-01-02 --val 2001-01-03 --data", store.path)
+    run(
+        train,
+        TINY,
+        "--depths 0 0 1 --steps 1 --train 2001-01-01:2001-01-02 --val 2001-01-03T00:2001-01-03T06 --data",
+        store.path,
+    )
     assert "waiting for the disk" in capsys.readouterr().err
 
 

@@ -109,7 +109,7 @@ def test_with_nothing_new_no_model_is_needed(source, trained, store, capsys):
 
 def test_exit_codes_and_plain_lines(trained, serve):
     def morning(*more, run=trained):
-        prelude = "import support.retries; support.retries.PAUSES = (0,)"
+        prelude = "import support.errors; support.errors.PAUSES = (0,)"
         process = spawn("forecast.py", run, "ecmwf --lead-hours 6 --mirror", server.url, THREE, *more, prelude=prelude)
         lines = process.communicate()[0].splitlines()
         assert len(lines) <= 2 and not any("%|" in line for line in lines)

@@ -27,7 +27,7 @@ from tests.helpers import (
     weather,
     write_files,
 )
-from workflow import drawing, maps
+from workflow import drawing
 
 
 def test_pictures_of_a_run_and_a_forecast(trained):
@@ -59,8 +59,8 @@ def test_maps_have_north_up_and_east_right():
     _, (axes,) = drawing.panels([""], "")
     field = xr.zeros_like(weather()[MSL][0])
     field.loc[dict(latitude=45, longitude=270)] = 1
-    (peak,) = maps.fill(axes, field, REGIONS["global"], dict(levels=[0.9, 1.1])).get_paths()
-    maps.frame_map(axes, REGIONS["global"], earth=True)
+    (peak,) = drawing.fill(axes, field, REGIONS["global"], dict(levels=[0.9, 1.1])).get_paths()
+    drawing.frame_map(axes, REGIONS["global"], earth=True)
     assert peak.contains_point((-90, 45)) and (axes.get_xlim(), axes.get_ylim()) == ((-180, 180), (-90, 90))
     coast = np.concatenate(axes.collections[-1].get_segments())
     near = [np.hypot(*(coast - place).T).min() for place in [(18.5, -34.3), (-77.1, -12.1), (-30, 20), (20, 20)]]

@@ -4,10 +4,12 @@ import ast
 import graphlib
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,11 +22,11 @@ import train
 from tests.helpers import (
     HERE,
     MSL,
+    TINY,
     area_mean,
     csv_scores,
     run,
     small,
-    spawn,
     weather,
 )
 
@@ -61,7 +63,7 @@ def test_imports_run_one_way():
         assert used <= set(MAY_IMPORT.get(name.partition(".")[0], {*trees, *MAY_IMPORT})), name
     graphlib.TopologicalSorter(imports).prepare()  # refuses a circle
     outside = {other for name in trees if "formats" in name for other in imports[name] if "formats" not in other}
-    assert outside == {f"support.{name}" for name in ("errors", "files", "grids", "periods", "retries", "variables")}
+    assert outside == {f"support.{name}" for name in ("errors", "files", "grids", "periods", "variables")}
     assert {name.partition(".")[0] for name in imports_of(trees["muon"])} - sys.stdlib_module_names == {"torch"}
 
 
@@ -167,10 +169,15 @@ def test_the_recipe_for_tensors(trained, store):
 
 
 @pytest.mark.parametrize("script", ["data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"])
-def test_out_of_memory_names_only_the_commands_own_flags(script):
-    prelude = "import argparse\ndef fail(self, *_): print(self.format_usage()); raise MemoryError\n"
-    output = spawn(f"{script}.py", prelude=prelude + "argparse.ArgumentParser.parse_args = fail").communicate()[0]
-    usage, advice = output.split("error: out of memory; ")
+def test_out_of_memory_names_only_the_commands_own_flags(script, monkeypatch, capsys):
+    def fail(parser, *_):
+        print(parser.format_usage())
+        raise MemoryError
+
+    monkeypatch.setattr("argparse.ArgumentParser.parse_args", fail)
+    with pytest.raises(SystemExit, match="error: out of memory; ") as stop:
+        runpy.run_path(str(HERE / f"{script}.py"), run_name="__main__")
+    usage, advice = capsys.readouterr().out, stop.value.code
     assert set(re.findall(r"--[\w-]+", advice)) <= set(re.findall(r"--[\w-]+", usage))
 
 

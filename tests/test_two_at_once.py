@@ -182,13 +182,16 @@ def saved_anew(path, steps=1):
     model.save(net, Path(path, "model.pt"))
 
 
-def test_a_save_between_loading_and_placing_changes_no_weight(store):
+def test_a_large_model_placed_from_its_file_has_its_own_weights_even_after_another_save(store):
     flags = "--dim 1024 --depths 0 0 1 --optimizer adamw --steps 1 --batch-size 1 --accum 1 --out run --data"
     run(train, flags, store.path)
-    net, expected = model.load("run"), model.load("run").place(torch.device("cpu"), "bfloat16")
-    saved_anew("run")
-    placing.place_from("run", net, torch.device("cpu"), "bfloat16")
-    torch.testing.assert_close(net.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    plain, early, late = (model.load("run") for _ in range(3))
+    plain.place(torch.device("cpu"), "bfloat16")
+    for net in early, late:
+        placing.place_from("run", net, torch.device("cpu"), "bfloat16")
+        torch.testing.assert_close(net.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        assert sum(weight.nbytes for weight in net.parameters()) < 2.01 * net.size()
+        saved_anew("run")
 
 
 def test_a_save_while_a_checkpoint_is_opened_gives_one_of_the_two(trained, monkeypatch):

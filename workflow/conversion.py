@@ -162,8 +162,8 @@ def write_store(
     if not count:
         raise UserError("every frame has NaN in some variable; choose the others with --vars")
     if loose := reader.loose_hours(Store(out).times[-1]):
-        with atomic(out / LOOSE_HOURS) as partial, partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, **loose)
+        with atomic(out / LOOSE_HOURS) as partial:
+            np.savez(partial, allow_pickle=False, **loose)
 
 
 def summary(store: Store) -> str:

@@ -12,9 +12,9 @@ from model import Forecaster, Windows, read_checkpoint
 from support import hardware
 
 
-def place_from(source: str | Path, model: Forecaster, device: torch.device, precision: Any) -> Forecaster:
+def place_from(source: str | Path, model: Forecaster, device: Any, precision: Any) -> Forecaster:
     """`model.place`, with each large weight mapped alone from the model's checkpoint, and let go once it is rounded."""
-    precision = model.design.precision_on(device, precision)
+    precision = model.design.precision_on(device := hardware.pick_device(device), precision)
     for name, module in model.named_modules():
         if precision != torch.float32 and isinstance(module, hardware.PRODUCTS) and module.weight.numel() > 2**22:
             saved = read_checkpoint(source, verify=False)

@@ -62,23 +62,14 @@ def difference_table(scores: xr.Dataset) -> str:
         rows.append((f"{channel} in {scores['units'].sel(channel=channel).item()}", []))
         for name in others:
             own = scores.sel(shown=channel, model=name)
-            cells = [f"{x:+.3g}" for x in own.difference.values]
-            if "difference_high" in own:
-                margins = (own.difference_high - own.difference).values
-                cells = [
-                    f"{cell} ± {margin:.2g}" if margin >= 0 else cell
-                    for cell, margin in zip(cells, margins, strict=True)
-                ]
-            rows.append((f"  {name}", cells))
-    title = f"{scores.region.item()} RMSE less that of {first}\n"
+            margins = own.get("difference_high", np.nan) - own.difference
+            pairs = zip(own.difference.values, margins.values, strict=True)
+            rows.append((f"  {name}", [f"{x:+.3g}" + (f" ± {by:.2g}" if by >= 0 else "") for x, by in pairs]))
     if "difference_high" in scores:
-        title += (
-            "The 95% interval covers the luck of these starts. It does not cover the seed: compare several of those."
-        )
+        note = "The 95% interval covers the luck of these starts. It does not cover the seed: compare several of those."
     else:
-        title += (
-            f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
-        )
+        note = f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
+    title = f"{scores.region.item()} RMSE less that of {first}\n{note}"
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
 
 
@@ -145,13 +136,8 @@ def cost_table(cost: xr.Dataset) -> str:
             "faster": [f"{x:.2f} x" for x in wait[0] / wait],
         }
     rows = [(f"  {name}", cells) for name, *cells in zip(cost.model.values, *columns.values(), strict=True)]
-    return table(
-        "size, training time with any parent's or teacher's, and one ten-day forecast here",
-        columns,
-        rows,
-        cost.model.values,
-        14,
-    )
+    title = "size, training time with any parent's or teacher's, and one ten-day forecast here"
+    return table(title, columns, rows, cost.model.values, 14)
 
 
 def report(scores: xr.Dataset, metric: str | None) -> None:

@@ -62,14 +62,14 @@ def new_folder() -> str:
 
 
 @contextmanager
-def run_folder(typed: dict[str, Any]) -> Iterator[str]:
-    """Yield --out, or a new folder, and keep other runs out of it. Under torchrun, also join the other processes."""
+def run_folder(typed: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    """Lock --out or a new folder, and yield it with whether to resume a run there. Under torchrun, join the others."""
     if typed.get("resume") and "out" not in typed:
         raise UserError("--resume needs --out, the run's folder")
     with joined(typed.get("device")):
         out = agreed(typed.get("out") or (new_folder() if RANK == 0 else None))
         with locked(Path(out), new=not typed.get("out")) if RANK == 0 else nullcontext():
-            yield out
+            yield out, has_begun(out, typed.get("resume", False))
 
 
 def has_begun(out: str, resume: bool) -> bool:

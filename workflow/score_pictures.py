@@ -9,8 +9,8 @@ import xarray as xr
 from support.errors import UserError, listed
 from support.grids import REGIONS, Box, scored_box
 from support.variables import BASELINES, SYNTHETIC, Channel
-from workflow.drawing import Picture, chosen, heat_map, lead_axis, legend, logarithmic, panels, title_time
-from workflow.maps import colour_scale, crop, fill, frame_map, look, map_size
+from workflow import drawing
+from workflow.drawing import Picture, colour_scale, crop, fill, heat_map, lead_axis, legend, logarithmic, panels
 from workflow.results import PRINTED_LEADS, caveats
 
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
@@ -45,8 +45,10 @@ class ScorePictures:
             Channel(name, None if np.isnan(level) else level, units)
             for name, level, units in zip(own.variable_name.values, own.level.values, own["units"].values, strict=True)
         ]
-        self.looks = {str(name): look(c.name, c.units) for name, c in zip(scores.shown.values, channels, strict=True)}
-        self.channels = scores.shown.values[chosen(channels, asked)].tolist()
+        self.looks = {
+            str(name): drawing.look(c.name, c.units) for name, c in zip(scores.shown.values, channels, strict=True)
+        }
+        self.channels = scores.shown.values[drawing.chosen(channels, asked)].tolist()
         self.scores, self.names = scores, scores.model.values.tolist()
         self.models = [name for name in self.names if name not in BASELINES] or ["persistence"]
         self.units = dict(zip(scores.channel.values, scores["units"].values, strict=True))
@@ -120,10 +122,12 @@ class ScorePictures:
 
     def bias(self) -> Any:
         valid = self.scores.start.values[0] + np.timedelta64(self.lead, "h")
-        when = f", {title_time(valid)}" if self.scores.starts == 1 else ""
+        when = f", {drawing.title_time(valid)}" if self.scores.starts == 1 else ""
         titles = [t + when for c in self.channels for t in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
         columns = 1 + len(self.models)
-        figure, axes = panels(titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, map_size(self.box))
+        figure, axes = panels(
+            titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, drawing.map_size(self.box)
+        )
         for channel, (first, *others) in zip(self.channels, np.reshape(axes, (-1, columns)), strict=True):
             maps, own = self.at_lead.sel(shown=channel, model=self.models), self.looks[channel]
             truth, bias = own(maps.truth_map), own.scale * maps.bias_map
@@ -132,7 +136,7 @@ class ScorePictures:
             filled = [fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
             figure.colorbar(filled[0], ax=others, label=own.units)
         for ax in axes:
-            frame_map(ax, self.box, earth=not self.scores.synthetic)
+            drawing.frame_map(ax, self.box, earth=not self.scores.synthetic)
         return figure
 
     def scorecard(self) -> Any:

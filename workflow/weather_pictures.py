@@ -14,8 +14,8 @@ from support.errors import UserError, listed
 from support.grids import Box
 from support.periods import STEP, dates, list_times, parse_start
 from support.variables import RAIN, SYNTHETIC, Channel, labels, marked
-from workflow.drawing import Picture, chosen, panels, title_time
-from workflow.maps import Look, colour_scale, crop, fill, frame_map, isobars, look, map_size
+from workflow import drawing
+from workflow.drawing import Picture, chosen, colour_scale, frame_map, look, map_size, panels, title_time
 
 CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
 PRESSURE = "mean_sea_level_pressure"
@@ -51,7 +51,7 @@ class WeatherMaps:
         """Keep the members' mean and spread in the box, as (lead, latitude, longitude) in forecasters' units."""
         coords, means, spreads = dict(latitude=made.grid.lat, longitude=made.grid.lon), [], []
         for (frame,) in made.read(np.array([start]), leads, channels, made.grid):
-            members = crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
+            members = drawing.crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
             means.append(members.mean("number", skipna=False))
             spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []
         self.means, self.spreads = {}, {}
@@ -67,9 +67,9 @@ class WeatherMaps:
     def draw(self, axes: Any, name: str, field: xr.DataArray, step: int, scale: dict[str, Any]) -> list[Any]:
         """One map. Pressure and rain get isobars."""
         axes.set_title(self.title(name, step))
-        drawn = [fill(axes, field[step], self.box, scale)]
+        drawn = [drawing.fill(axes, field[step], self.box, scale)]
         if self.pressure is not None and self.channels[name].name in (PRESSURE, RAIN):
-            drawn.append(isobars(axes, self.pressure[step], self.box))
+            drawn.append(drawing.isobars(axes, self.pressure[step], self.box))
         return drawn
 
     def maps(self, spread: bool) -> Any:
@@ -79,7 +79,7 @@ class WeatherMaps:
         for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
             own = look(channel.name, channel.units)
             field = (self.spreads if spread else self.means)[channel]
-            scale = colour_scale(field[self.steps], Look("", colours="YlOrBr") if spread else own)
+            scale = colour_scale(field[self.steps], drawing.Look("", colours="YlOrBr") if spread else own)
             for ax, step in zip(row, self.steps, strict=True):
                 filled, *_ = self.draw(ax, name, field, step, scale)
                 frame_map(ax, self.box, self.earth)
