@@ -44,8 +44,12 @@ VARIABLES = {  # by WeatherBench name, in the order of a store's channels
     "slope_of_sub_gridscale_orography": Variable("slor", "1", "static", -0.01, 1.01),
 }
 OTTER_LEVELS = 50.0, 100.0, 150.0, 200.0, 250.0, 300.0, 400.0, 500.0, 600.0, 700.0, 850.0, 925.0, 1000.0
-NOT_OTTERS = "relative_humidity", "vorticity", "sea_surface_temperature", "total_precipitation_6hr"
-OTTER_VARIABLES = [name for name in VARIABLES if name not in NOT_OTTERS]
+OTTER_VARIABLES = [
+    "geopotential", "specific_humidity", "temperature", "u_component_of_wind", "v_component_of_wind",
+    "vertical_velocity", "2m_temperature", "10m_u_component_of_wind", "10m_v_component_of_wind",
+    "mean_sea_level_pressure", "land_sea_mask", "geopotential_at_surface", "angle_of_sub_gridscale_orography",
+    "anisotropy_of_sub_gridscale_orography", "slope_of_sub_gridscale_orography",
+]  # fmt: skip
 HEADLINE = [
     ("geopotential", 500), ("specific_humidity", 700), ("temperature", 850),
     ("u_component_of_wind", 850), ("v_component_of_wind", 850), ("2m_temperature", None),
@@ -80,7 +84,7 @@ class Channel(NamedTuple):
         return self.name if self.level is None else f"{self.name} {self.level:g} hPa"
 
 
-OTTER_STATICS = [Channel(name, None, known.units) for name, known in VARIABLES.items() if known.kind == "static"]
+OTTER_STATICS = [Channel(x, None, VARIABLES[x].units) for x in OTTER_VARIABLES if VARIABLES[x].kind == "static"]
 
 
 def limits(channels: Sequence[Channel]) -> np.ndarray:

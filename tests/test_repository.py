@@ -150,6 +150,14 @@ def test_the_recipe_for_a_metric(store):
     assert csv_scores("scores")["persistence", MSL, "", "global", "6", "too_high"] == pytest.approx(expected, abs=0.005)
 
 
+def test_the_recipe_for_a_variable_leaves_otters_as_they_are():
+    (line,) = recipe("Add a variable")
+    source, before = (HERE / "support/variables.py").read_text(), '    "land_sea_mask": '
+    exec(source.replace(before, line + before), scope := dict(__name__="fork"))
+    assert scope["named_channels"](["sp"]) == [("surface_pressure", None, "Pa")]
+    assert (len(scope["named_channels"]()), len(scope["OTTER_STATICS"])) == (82, 5)
+
+
 def test_the_recipe_for_a_loss(store, monkeypatch):
     code, entry = recipe("Add a loss")
     exec(code + entry, scope := dict(vars(train)))
