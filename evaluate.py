@@ -99,7 +99,7 @@ class Scorer:
         self.area = torch.tensor(grid.area(), device=device)
         self.rows, self.columns = inside.any(1) * self.area, inside.any(0).T.contiguous()  # (H, regions), (regions, W)
 
-        def zeros(*shape: int) -> Tensor:
+        def zeros(*shape: int) -> Tensor:  # for each lead
             return torch.zeros(len(leads), *shape, dtype=torch.float64, device=device)
 
         self.sums: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
@@ -121,12 +121,12 @@ class Scorer:
         known = truth.new_ones(1, 1, *self.grid.shape, dtype=torch.bool)
         for maps in () if whole else (truth[:, None], *forecasts):
             known = known & ~maps.isnan().any(1)
-        area = self.total(known.float()).expand(*truth.shape[:2], -1)
+        area = self.total(known.float()).expand(*truth.shape[:2], -1)  # (B, C, regions)
         scored, precise = area > 0, truth.double()
         shared = dict(truth=precise, truth_square=precise**2)
         for i, members in enumerate(forecasts):
             self.broken[lead, i] += 0 if whole else (members.isinf() & known[:, None]).flatten(1).any(1).sum()
-            means = terms(members, truth, climate) | (shared if i == 0 else {})
+            means = terms(members, truth, climate) | (shared if i == 0 else {})  # each (B, C, H, W)
             means = {name: self.total(x if whole else x.where(known, 0)) / area for name, x in means.items()}
             for name, mean in (means | dict(share=area / self.rows.sum(0) / self.columns.sum(1))).items():
                 self.sums[name][lead, i] += mean.where(scored, 0).sum(0)  # (C, regions)

@@ -1,7 +1,7 @@
 """The maths of the six core files, each held to something independent: a plain loop, torch, xarray or arithmetic.
 
-python test_all.py    these, after every change. Besides nanoOtter's five packages, they need only pytest
-pytest -n 2           with those in tests/, which need the `dev` extra
+Run `python test_all.py` after every change; besides nanoOtter's five packages, it needs only pytest. The other tests
+are in tests/, with the helpers and fixtures.
 """
 
 import itertools
