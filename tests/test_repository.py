@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import os
+import pkgutil
 import re
 import runpy
 import shutil
@@ -194,3 +195,16 @@ def test_the_lower_bounds_have_what_the_code_uses():
     needs = dict(x.split(">=") for x in project["dependencies"] + project["optional-dependencies"]["hub"] if ">=" in x)
     for name, least in dict(numpy=[2, 2], xarray=[2025, 7], safetensors=[0, 7]).items():  # older ones fail tests
         assert [int(part) for part in needs[name].split(".")] >= least
+
+
+DOCUMENTED = """
+data:Store data:UserError data:VARIABLES model:load model:Design model:Forecaster.place model:Forecaster.rollout
+model:Otter model:FuXi model:Backbone model:Block model:Norm model:Residual model:BACKBONES model:attend
+muon:orthogonalise train:Settings train:Loss.forward train:Trainer train:fit distill:distillation_loss evaluate:terms
+evaluate:METRICS forecast:at forecast:forecast forecast:main pretrained:main plot:main bench:main
+formats.fields:canonical formats.fields:UNITS formats.frames:Reader support.record:Record support.variables:VARIABLES
+"""
+
+
+def test_the_names_that_released_docs_show_are_still_there():
+    assert all(pkgutil.resolve_name(name) for name in DOCUMENTED.split())
