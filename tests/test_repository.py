@@ -111,8 +111,10 @@ def test_an_installed_fork_has_what_it_imports_and_never_meets_the_users_files(k
     assert not {"scratch", "old", "test_all", "wheel"} & {file.stem for file in Path("site").rglob("*.py")}
     Path("model.py").write_text("mine = True")
     code = """
-import importlib.util, site, model
+import importlib.util, site, sys, model
+usual = len(sys.path)
 site.addsitedir("site")
+sys.path = sys.path[usual:] + sys.path[:usual]  # ahead of any nanoOtter that is installed here
 import nano_otter.bench
 from nano_otter import forecast, load
 assert model.mine and nano_otter.bench.m.load is load and callable(forecast)
@@ -161,8 +163,8 @@ def test_the_recipe_for_a_variable_leaves_otters_as_they_are():
 
 def test_the_recipe_for_a_loss(store, monkeypatch):
     code, entry = recipe("Add a loss")
-    exec(code + entry, scope := dict(vars(train)))
-    monkeypatch.setattr(train, "LOSSES", scope["LOSSES"])
+    monkeypatch.setattr(train, "LOSSES", dict(train.LOSSES))
+    exec(code + entry, dict(vars(train)))
     run(train, TINY, "--loss huber --steps 1 --out run --data", store.path)
     truth = torch.zeros(1, 2, 17, 32)
     assert train.Loss(small(), "huber", [])(truth + 2, truth).item() == pytest.approx(0.1 * (2 - 0.1 / 2))
