@@ -161,15 +161,11 @@ def test_the_loader_has_several_reads_under_way(store, monkeypatch):
 
 
 def test_the_progress_bar_says_when_the_disk_is_slow(store, monkeypatch, capsys):
-    read = os.preadv
-    monkeypatch.setattr(progress, "tqdm", lambda real=progress.tqdm, **options: real(**options | dict(disable=False)))
+    read, bar = os.preadv, progress.tqdm
+    monkeypatch.setattr(progress, "tqdm", lambda **options: bar(**options | dict(disable=False, ncols=200)))
     monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.3) or read(*args))
-    run(
-        train,
-        TINY,
-        "--depths 0 0 1 --steps 1 --train 2001-01-01:2001-01-02 --val 2001-01-03T00:2001-01-03T06 --data",
-        store.path,
-    )
+    periods = "--train 2001-01-01:2001-01-02 --val 2001-01-03T00:2001-01-03T06"
+    run(train, TINY, periods, "--depths 0 0 1 --steps 1 --data", store.path)
     assert "waiting for the disk" in capsys.readouterr().err
 
 
