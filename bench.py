@@ -124,8 +124,8 @@ def turn(store: Store, settings: Settings, plain: bool, seed: int) -> dict[str, 
     model = trainer.working
     forecast = model.passes(TEN_DAYS) * pass_seconds([model.eval()])[0]
     model.train()
-    work = PAPER_SAMPLES / settings.batch_size, settings.batch_size
-    compiled = not plain and placing.speed_up(model, settings.compile, *work)
+    passes = PAPER_SAMPLES / settings.batch_size
+    compiled = not plain and placing.speed_up(model, settings.compile, passes, settings.batch_size)
     rng, ran = np.random.default_rng(seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))

@@ -262,14 +262,14 @@ def distillation_loss(
 
 def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings) -> None:
     """Make the data if need be, and train. The teacher is on the device only while it is needed."""
-    made, objective, where = None, None, (settings.device, settings.precision)
+    made, objective = None, None
     if settings.made_frames and not student.record.finished:
-        maker = place_from(settings.teacher, twin(teacher), *where)
+        maker = place_from(settings.teacher, twin(teacher), settings.device, settings.precision)
         starts = store.samples(student.record.periods.train, student.history, 0)
         made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
         del maker
     if settings.feature_weight:
-        teacher = place_from(settings.teacher, twin(teacher), *where)
+        teacher = place_from(settings.teacher, twin(teacher), settings.device, settings.precision)
         speed_up(teacher, settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
         objective = partial(distillation_loss, teacher, settings)
     train.fit(student, store, settings, objective, made)

@@ -96,8 +96,8 @@ class Scorer:
         self.grid, self.channels, self.names, self.leads, self.shown = grid, channels, names, leads, shown(channels)
         self.regions = {name: region for name, region in regions.items() if grid.inside(region).any()}
         inside = torch.tensor(np.stack([grid.inside(region) for region in self.regions.values()], -1), device=device)
-        self.area = torch.tensor(grid.area(), device=device)
-        self.rows, self.columns = inside.any(1) * self.area, inside.any(0).T.contiguous()  # (H, regions), (regions, W)
+        area = torch.tensor(grid.area(), device=device)
+        self.rows, self.columns = inside.any(1) * area, inside.any(0).T.contiguous()  # (H, regions), (regions, W)
 
         def zeros(*shape: int) -> Tensor:  # for each lead
             return torch.zeros(len(leads), *shape, dtype=torch.float64, device=device)

@@ -397,8 +397,8 @@ def fit(
     trainer, source = Trainer(model, settings, objective), made or store
     first, steps = model.record.step, model.record.steps
     passes = settings.passes_per_step * sum(model.passes(horizon(settings, i, steps)) for i in range(first, steps))
-    work = 3 * passes, settings.batch_size * settings.ensemble  # a backward pass counts as two
-    compiled = speed_up(trainer.working, settings.compile, *work)
+    passes *= 3  # a backward one counts as two
+    compiled = speed_up(trainer.working, settings.compile, passes, settings.batch_size * settings.ensemble)
     batches = source.batches(training_rows(model, source, settings), model.device)
 
     with reporting(trainer, store, source, compiled) as progress:

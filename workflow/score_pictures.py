@@ -10,7 +10,6 @@ from support.errors import UserError, listed
 from support.grids import REGIONS, Box, scored_box
 from support.variables import BASELINES, SYNTHETIC, Channel
 from workflow import drawing
-from workflow.drawing import Picture, colour_scale, crop, fill, heat_map, lead_axis, legend, logarithmic, panels
 from workflow.results import PRINTED_LEADS, caveats
 
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
@@ -67,16 +66,16 @@ class ScorePictures:
             axes.plot(line[line.dims[0]], line, label=name, marker="." if line.size <= 12 else "", **own | style)
 
     def against_lead(self, metric: str) -> Any:
-        figure, axes = panels(self.channels, f"{metric.upper()}, {self.place}{self.data}")
+        figure, axes = drawing.panels(self.channels, f"{metric.upper()}, {self.place}{self.data}")
         for channel, ax in zip(self.channels, axes, strict=True):
             values = self.scores[metric].sel(channel=channel, region=self.region)
             self.lines(ax, values, [name for name in self.names if values.sel(model=name).notnull().any()])
             if metric == "rmse" and self.has_reference:
                 reference = self.scores.reference_rmse.sel(channel=channel).dropna("lead_hours")
                 ax.plot(reference.lead_hours, reference, "k.-", label=f"{self.scores.reference} (reference)")
-            lead_axis(ax, self.scores.lead_hours)
+            drawing.lead_axis(ax, self.scores.lead_hours)
             ax.set(ylabel=f"{metric.upper()} ({self.units[channel]})", ylim=(0, None))
-        legend(figure)
+        drawing.legend(figure)
         return figure
 
     def skills(self) -> tuple[str, xr.DataArray]:
@@ -91,13 +90,13 @@ class ScorePictures:
         reference, skill = self.skills()
         parts = {str(part.channel.item()): part for part in skill.transpose("channel", ...)[:12]}
         parts |= {"mean": skill.mean("channel", skipna=False)} if len(parts) > 1 else {}
-        figure, axes = panels(list(parts), f"RMSE skill against {reference}, {self.place}{self.data}")
+        figure, axes = drawing.panels(list(parts), f"RMSE skill against {reference}, {self.place}{self.data}")
         for values, ax in zip(parts.values(), axes, strict=True):
             ax.axhline(0, color="k", lw=0.8, gid="guide")
             self.lines(ax, values, self.models)
-            lead_axis(ax, self.scores.lead_hours)
+            drawing.lead_axis(ax, self.scores.lead_hours)
             ax.set(ylabel="skill (%)")
-        legend(figure)
+        drawing.legend(figure)
         return figure
 
     def costs(self) -> list[str]:
@@ -108,7 +107,7 @@ class ScorePictures:
         reference, skill = self.skills()
         skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
         heading = f"Error at {skill.lead_hours.item()} h against cost, {self.place}{self.data}"
-        figure, axes = panels([""] * len(self.costs()), heading, size=(4, 3.5))
+        figure, axes = drawing.panels([""] * len(self.costs()), heading, size=(4, 3.5))
         for cost, ax in zip(self.costs(), axes, strict=True):
             for name in self.models:
                 point = self.scores[cost].sel(model=name), 100 - skill.sel(model=name)
@@ -117,7 +116,7 @@ class ScorePictures:
                 xlabel=COSTS[cost], xlim=(0, 1.1 * self.scores[cost].max().item()), ylabel=f"RMSE, % of {reference}'s"
             )
             ax.locator_params("x", nbins=5)
-        legend(figure)
+        drawing.legend(figure)
         return figure
 
     def bias(self) -> Any:
@@ -125,15 +124,18 @@ class ScorePictures:
         when = f", {drawing.title_time(valid)}" if self.scores.starts == 1 else ""
         titles = [t + when for c in self.channels for t in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
         columns = 1 + len(self.models)
-        figure, axes = panels(
+        figure, axes = drawing.panels(
             titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, drawing.map_size(self.box)
         )
         for channel, (first, *others) in zip(self.channels, np.reshape(axes, (-1, columns)), strict=True):
             maps, own = self.at_lead.sel(shown=channel, model=self.models), self.looks[channel]
             truth, bias = own(maps.truth_map), own.scale * maps.bias_map
-            figure.colorbar(fill(first, truth, self.box, colour_scale(crop(truth, self.box), own)), label=own.units)
-            scale = colour_scale(crop(bias, self.box), own, centred=True)
-            filled = [fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
+            figure.colorbar(
+                drawing.fill(first, truth, self.box, drawing.colour_scale(drawing.crop(truth, self.box), own)),
+                label=own.units,
+            )
+            scale = drawing.colour_scale(drawing.crop(bias, self.box), own, centred=True)
+            filled = [drawing.fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
             figure.colorbar(filled[0], ax=others, label=own.units)
         for ax in axes:
             drawing.frame_map(ax, self.box, earth=not self.scores.synthetic)
@@ -147,14 +149,14 @@ class ScorePictures:
         tested = "difference_low" in own
         key = "• is significant at 95%, for these seeds" if tested else "too few starts to say what is significant"
         size = max(7, 1.5 + 0.55 * len(leads)), 1 + 0.35 * len(self.channels)
-        figure, axes = panels(others, f"RMSE against {first}'s, {self.place}\n{key}{self.data}", 1, size)
+        figure, axes = drawing.panels(others, f"RMSE against {first}'s, {self.place}\n{key}{self.data}", 1, size)
         change = 100 * own.difference / own.rmse.sel(model=first, channel=own.shown, drop=True)
         change = change.sel(model=others).transpose("model", "shown", "lead_hours")
         limit = max(1.0, float(abs(change).quantile(0.95).fillna(1)))
         for name, ax in zip(others, axes, strict=True):
             one = own.sel(model=name).transpose("shown", "lead_hours", ...)
             dots = tested and (one.difference_low * one.difference_high > 0).values
-            image = heat_map(ax, change.sel(model=name).values, limit, 1, dots, size=8)
+            image = drawing.heat_map(ax, change.sel(model=name).values, limit, 1, dots, size=8)
             ax.set_xticks(range(len(leads)), leads)
             ax.set_yticks(range(len(self.channels)), self.channels)
             ax.set(xlabel="lead (h)")
@@ -166,12 +168,14 @@ class ScorePictures:
         return by_start.groupby(by_start.start.dt.floor("D").rename("day")).mean()
 
     def daily(self) -> Any:
-        figure, axes = panels(self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}{self.data}")
+        figure, axes = drawing.panels(
+            self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}{self.data}"
+        )
         daily = self.daily_rmse()
         for channel, ax in zip(self.channels, axes, strict=True):
             self.lines(ax, daily.sel(shown=channel), self.models)
             ax.set(xlabel="day of the start", ylabel=f"RMSE ({self.units[channel]})")
-        legend(figure)
+        drawing.legend(figure)
         return figure
 
     def variability(self) -> Any:
@@ -180,9 +184,9 @@ class ScorePictures:
         heading = (
             f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}, {self.whole}{self.data}"
         )
-        figure, (ax,) = panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
+        figure, (ax,) = drawing.panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
         change = change.sel(shown=self.channels)
-        image = heat_map(ax, change.values, float(abs(change).max().fillna(1)), 0)
+        image = drawing.heat_map(ax, change.values, float(abs(change).max().fillna(1)), 0)
         figure.colorbar(image, label="change in standard deviation (%)")
         ax.set_xticks(range(len(self.channels)), self.channels, rotation=20, ha="right")
         ax.set_yticks(range(len(change)), self.models[1:])
@@ -195,18 +199,20 @@ class ScorePictures:
         ratio = (self.scores.spectrum / self.scores.truth_spectrum).isel(wavenumber=slice(1, None))
         channels = [c for c in self.channels if (ratio.sel(shown=c, model=self.models) > 0).any()] or self.channels[:1]
         titles = [f"{channel} at {lead} h" for channel in channels for lead in leads]
-        figure, axes = panels(titles, f"Global zonal power, relative to the truth's{self.data}", len(leads), (3.4, 2.6))
+        figure, axes = drawing.panels(
+            titles, f"Global zonal power, relative to the truth's{self.data}", len(leads), (3.4, 2.6)
+        )
         for channel, row in zip(channels, np.reshape(axes, (-1, len(leads))), strict=True):
             for lead, ax in zip(leads, row, strict=True):
                 ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
                 self.lines(ax, ratio.sel(shown=channel, lead_hours=lead), self.models)
                 ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
-                logarithmic(ax, "x")
-                logarithmic(ax, "y")
-        legend(figure)
+                drawing.logarithmic(ax, "x")
+                drawing.logarithmic(ax, "y")
+        drawing.legend(figure)
         return figure
 
-    def __iter__(self) -> Iterator[Picture]:
+    def __iter__(self) -> Iterator[drawing.Picture]:
         yield from (
             (metric, self.against_lead(metric)) for metric in ("rmse", "crps", "activity") if metric in self.scores
         )

@@ -15,7 +15,6 @@ from support.grids import Box
 from support.periods import STEP, dates, list_times, parse_start
 from support.variables import RAIN, SYNTHETIC, Channel, labels, marked
 from workflow import drawing
-from workflow.drawing import Picture, chosen, colour_scale, frame_map, look, map_size, panels, title_time
 
 CREDIT = "\nBased on ECMWF's open data (CC BY 4.0)"
 PRESSURE = "mean_sea_level_pressure"
@@ -31,7 +30,7 @@ class WeatherMaps:
         grid, leads, every = made.grid, sorted(made.held[start]), made.channels()
         first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
         every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
-        self.channels = {labels(every)[i]: every[i] for i in chosen(every, asked)}
+        self.channels = {labels(every)[i]: every[i] for i in drawing.chosen(every, asked)}
         self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds(to_poles=True)
         if lead and lead not in self.hours:
             raise UserError(f"this forecast has {listed(self.hours[::-1])} h; change --lead-hours")
@@ -39,7 +38,7 @@ class WeatherMaps:
         self.valid, self.members = dates(start + np.array(self.hours)), made.members if made.members > 1 else 0
         self.earth = made.attrs.get("synthetic") != "1"
         name = made.attrs.get("model", "Forecast") if made.ours else made.path.resolve().name
-        self.heading = marked(f"{name}, from {title_time(dates(start))}", not self.earth)
+        self.heading = marked(f"{name}, from {drawing.title_time(dates(start))}", not self.earth)
         if "ECMWF" in made.attrs.get("attribution", ""):
             self.heading += CREDIT
 
@@ -56,13 +55,13 @@ class WeatherMaps:
             spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []
         self.means, self.spreads = {}, {}
         for i, channel in enumerate(channels):
-            own = look(channel.name, channel.units)
+            own = drawing.look(channel.name, channel.units)
             self.means[channel] = own(xr.concat([maps[i] for maps in means], "lead"))
             if self.members:
                 self.spreads[channel] = own.scale * xr.concat([maps[i] for maps in spreads], "lead")
 
     def title(self, name: str, step: int) -> str:
-        return f"{name}, +{self.hours[step]} h: {title_time(self.valid[step])}"
+        return f"{name}, +{self.hours[step]} h: {drawing.title_time(self.valid[step])}"
 
     def draw(self, axes: Any, name: str, field: xr.DataArray, step: int, scale: dict[str, Any]) -> list[Any]:
         """One map. Pressure and rain get isobars."""
@@ -75,14 +74,16 @@ class WeatherMaps:
     def maps(self, spread: bool) -> Any:
         kind = f"\n{'Standard deviation' if spread else 'Mean'} of {self.members} members" if self.members else ""
         count, columns = len(self.channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
-        figure, axes = panels([""] * count, self.heading + kind, columns, map_size(self.box, 8 if count == 1 else 4.8))
+        figure, axes = drawing.panels(
+            [""] * count, self.heading + kind, columns, drawing.map_size(self.box, 8 if count == 1 else 4.8)
+        )
         for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
-            own = look(channel.name, channel.units)
+            own = drawing.look(channel.name, channel.units)
             field = (self.spreads if spread else self.means)[channel]
-            scale = colour_scale(field[self.steps], drawing.Look("", colours="YlOrBr") if spread else own)
+            scale = drawing.colour_scale(field[self.steps], drawing.Look("", colours="YlOrBr") if spread else own)
             for ax, step in zip(row, self.steps, strict=True):
                 filled, *_ = self.draw(ax, name, field, step, scale)
-                frame_map(ax, self.box, self.earth)
+                drawing.frame_map(ax, self.box, self.earth)
             figure.colorbar(filled, ax=row, label=own.units, shrink=0.9, format="{x:g}")
         return figure
 
@@ -90,13 +91,13 @@ class WeatherMaps:
         from matplotlib.animation import FuncAnimation
 
         heading = self.heading + (f"\nMean of {self.members} members" if self.members else "")
-        figure, axes = panels([""] * len(self.channels), heading, size=map_size(self.box, 5))
+        figure, axes = drawing.panels([""] * len(self.channels), heading, size=drawing.map_size(self.box, 5))
         layers, drawn = [], []
         for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
-            field, own = self.means[channel], look(channel.name, channel.units)
-            layers.append((ax, name, field, scale := colour_scale(field, own)))
+            field, own = self.means[channel], drawing.look(channel.name, channel.units)
+            layers.append((ax, name, field, scale := drawing.colour_scale(field, own)))
             first = self.draw(ax, name, field, 0, scale)
-            frame_map(ax, self.box, self.earth)
+            drawing.frame_map(ax, self.box, self.earth)
             figure.colorbar(first[0], label=own.units, shrink=0.9, format="{x:g}")
             drawn += first
 
@@ -110,14 +111,14 @@ class WeatherMaps:
         figure.set_layout_engine("none")  # lay it out once, so that the frames hold still
         return FuncAnimation(figure, show, len(self.hours), interval=250)
 
-    def __iter__(self) -> Iterator[Picture]:
+    def __iter__(self) -> Iterator[drawing.Picture]:
         yield "forecast", self.maps(spread=False)
         if self.members > 1:
             yield "spread", self.maps(spread=True)
         yield "forecast.gif", self.animation()
 
 
-def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
+def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[drawing.Picture]:
     table, taken = read_values(path), set()
 
     def by_channel(rows: Any) -> dict[Channel, Any]:
@@ -125,7 +126,7 @@ def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
         return {Channel(name, None if np.isnan(level) else level, units): own for (name, level, units), own in groups}
 
     every = list(by_channel(table))
-    names = {every[i]: labels(every)[i] for i in chosen(every, asked)}
+    names = {every[i]: labels(every)[i] for i in drawing.chosen(every, asked)}
     for place, rows in table.groupby("place", sort=False):
         series = by_channel(rows.sort_values("valid_time"))
         picks = [c for c in names if c in series and series[c].value.notna().any()]  # the sea has no temperature inland
@@ -135,9 +136,9 @@ def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[Picture]:
         heading = f"{place}" + (": the members' mean, middle half and middle 80%" if "q10" in rows else "")
         note = str(rows.note.iloc[0]) if "note" in rows else ""
         heading = marked(heading, note == SYNTHETIC) + (CREDIT if "ECMWF" in note else "")
-        figure, axes = panels([names[channel] for channel in picks], heading, 1, (8, 1.6))
+        figure, axes = drawing.panels([names[channel] for channel in picks], heading, 1, (8, 1.6))
         for ax, channel in zip(axes, picks, strict=True):
-            own, data = look(channel.name, channel.units), series[channel]
+            own, data = drawing.look(channel.name, channel.units), series[channel]
             for low, high in [("q10", "q90"), ("q25", "q75")] if "q10" in data else []:
                 ax.fill_between(data.valid_time, own(data[low]), own(data[high]), color="C0", alpha=0.2, lw=0)
             if own.units.startswith("mm"):  # each bar covers the six hours before its time
