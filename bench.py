@@ -30,6 +30,7 @@ from tqdm import tqdm
 
 import train
 from data import Store, append, create_store
+from evaluate import TEN_DAYS, pass_flops, pass_seconds
 from model import Forecaster, attend
 from support import cli
 from support.grids import Grid
@@ -37,9 +38,6 @@ from support.hardware import Dropout, pick_device, pick_precision, precision_nam
 from support.periods import STEP
 from support.variables import OTTER_STATICS, named_channels
 from train import LESS_MEMORY
-from workflow import placing
-from workflow.building import build
-from workflow.cost import TEN_DAYS, pass_flops, pass_seconds
 
 PAPER_SAMPLES = 1.2e6
 STEPS = 3  # of each turn; the first is its warm-up
@@ -48,7 +46,7 @@ TRAINING, FORECAST = "samples/s", "ten-day forecast, s"
 flag = cli.flag_group("benchmark")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(train.Settings):
     grid: str = flag("240x121", "the grid", metavar="LONxLAT")
     repeats: int = flag(3, "turns that each side takes", type=cli.COUNT)
@@ -66,9 +64,8 @@ def random_store(path: Path, grid: Grid, frames: int = 120) -> Store:
     rng = np.random.default_rng(0)
     channels, static = named_channels(), {channel: rng.random(grid.shape) for channel in OTTER_STATICS}
     create_store(path, grid, channels, static, synthetic=True)
-    append(
-        path, ((np.array([STEP * i]), rng.random((1, len(channels), *grid.shape), np.float32)) for i in range(frames))
-    )
+    shape = 1, len(channels), *grid.shape
+    append(path, ((np.array([STEP * i]), rng.random(shape, np.float32)) for i in range(frames)))
     return Store(path)
 
 
@@ -119,13 +116,13 @@ def peak_memory(device: torch.device) -> float:
 
 def turn(store: Store, settings: Settings, plain: bool, seed: int) -> dict[str, float]:
     """One side's figures. Its model is built anew, so that the device holds only one side at a time."""
-    model = build(settings.design(), store, settings)
+    model = train.build(settings.design(), store, settings)
     trainer = Baseline(model, settings) if plain else train.Trainer(model, settings)
     model = trainer.working
     forecast = model.passes(TEN_DAYS) * pass_seconds([model.eval()])[0]
     model.train()
     passes = PAPER_SAMPLES / settings.batch_size
-    compiled = not plain and placing.speed_up(model, settings.compile, passes, settings.batch_size)
+    compiled = not plain and model.maybe_compile(settings.compile, passes, settings.batch_size)
     rng, ran = np.random.default_rng(seed), 1 - np.mean([block.drop_path for block in model.blocks])
     for block in model.blocks:  # torch's generator also feeds dropout, which the two paths draw differently
         block.register_forward_pre_hook(lambda b, _, p=block.drop_path: setattr(b, "drop_path", rng.random() < p))
@@ -182,7 +179,7 @@ def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool)
 
 def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("run", "schedule", "fine-tuning"))
-    settings = train.scratch_settings(Settings, typed | dict(steps=STEPS))
+    settings = Settings.resolve(train.pretraining_defaults(typed) | dict(steps=STEPS), typed)
     device = pick_device(settings.device)
     if device.type == "cpu" and not settings.low_memory:
         reuse_freed_memory()  # `Trainer` does, for the whole process, so the baseline has it from its first turn
@@ -204,9 +201,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = f"steps of {settings.batch_size} x {settings.accum} samples"
     print(f"{name}, torch {torch.__version__}, {precision}, {store.grid}, {steps}")
     print(f"{'':36}" + "".join(f"{side:>20}" for side in sides))
-    rows = {
-        row: [np.array([figures[row] for figures in turns[side]]) for side in sides] for row in turns["nanoOtter"][0]
-    }
+    rows = {row: [np.array([x[row] for x in turns[side]]) for side in sides] for row in turns["nanoOtter"][0]}
     for row, columns in rows.items():
         print(f"{row:36}" + "".join(f"{cell(values):>20}" for values in columns))
     print(loader)

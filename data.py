@@ -1,11 +1,14 @@
 """Write a store, and read batches from it.
 
-    python data.py FILE_OR_FOLDER...    makes one from your files, or from `weatherbench2` or `ecmwf`
+    python data.py FILE_OR_FOLDER...    make a store from your files, or from `weatherbench2` or `ecmwf`
 
 Conventions for the whole repository:
 - fields are (batch, time, channel, latitude, longitude), float32, in physical units;
 - latitude runs south to north, and longitude east from 0;
-- a time is a whole number of hours since 1970, and frames are 6 hours apart.
+- a time is a whole number of hours since 1970;
+- a frame is the state at one time, and frames are 6 hours apart;
+- a channel is one variable at one level, in SI units. Its holes are where it has no value, as the land in sea
+  temperature; they are NaN.
 
 A store holds int16 values with an offset and a scale for each frame and channel, so it needs no
 first pass, can be appended to, and is unpacked on the device. It holds whole frames only: a missing
@@ -33,13 +36,13 @@ from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid
 from support.periods import STEP, Period, dates, spread
-from support.variables import VARIABLES as VARIABLES  # users' programs look for it here
 from support.variables import Channel
 
 STORE_FORMAT = 2  # that of a store with holes. Any other is written as format 1, which earlier releases read
-MADE_FORMAT = 3  # a teacher's trajectories, whose dates repeat; only its student opens them
+GENERATED_FORMAT = 3  # a teacher's trajectories, whose dates repeat; only its student opens them
 DEFAULT_STORE = "datasets/era5"
 READERS = 16  # frames read at once: a disk reaches its rate only with a queue
+LESS_MEMORY = "choose a coarser --grid, or fewer --vars or --levels"
 
 
 # ---- Reading a store
@@ -76,18 +79,18 @@ def is_store(path: str | Path) -> bool:
 class Store:
     """A store on disk, memory-mapped. A `row` is a frame's position in it."""
 
-    made = False  # whether it is of MADE_FORMAT
+    generated = False  # whether it is of GENERATED_FORMAT
 
     def __init__(self, path: str | Path, unfinished: bool = False) -> None:
-        """With `unfinished`, include what an interrupted conversion wrote, so as to continue it."""
+        """With `unfinished`, include what an interrupted data.py wrote, so as to continue it."""
         self.path = path = Path(path)
         if not is_store(path):
             raise UserError(f"there is no store at {path}; make one with data.py, or name another with --data")
         try:
             meta = json.loads((path / "meta.json").read_text())
-            if meta["format"] == MADE_FORMAT and not self.made:
-                raise UserError(f"{path} holds frames that a teacher made, not analyses; name a store from data.py")
-            if meta["format"] not in (1, STORE_FORMAT, MADE_FORMAT):
+            if meta["format"] == GENERATED_FORMAT and not self.generated:
+                raise UserError(f"{path} holds frames that a teacher generated; name a store of analyses, from data.py")
+            if meta["format"] not in (1, STORE_FORMAT, GENERATED_FORMAT):
                 raise UserError(f"{path} has store format {meta['format']}; update nanoOtter to read it")
             self.channels = [Channel(*channel) for channel in meta["channels"]]
             self.statics = [Channel(*channel) for channel in meta["statics"]]
@@ -105,7 +108,7 @@ class Store:
             self.static = np.load(path / "static.npy")
             self.holes = np.load(path / "holes.npy") if meta["format"] == STORE_FORMAT else None  # (C, H, W): NaN
             self.times = np.array(self.index["time"])
-            if (self.times % STEP).any() or not (self.made or (np.diff(self.times) > 0).all()):
+            if (self.times % STEP).any() or not (self.generated or (np.diff(self.times) > 0).all()):
                 raise ValueError("its times are out of order")
         except (ValueError, KeyError, EOFError) as error:
             raise UserError(f"the store {path} is damaged ({error}); copy or convert it again") from error
@@ -136,7 +139,7 @@ class Store:
         return self.unbroken(rows[first:end], history - 1, ahead)
 
     def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
-        """The same, of a period that must have some."""
+        """Like `find_samples`, but a period with no sample is an error."""
         if not len(rows := self.find_samples(period, history, ahead, inside)):
             raise UserError(f"{period} has no {history + ahead} consecutive frames; give a longer --train or --val")
         return rows
@@ -147,7 +150,7 @@ class Store:
         return [self.channels.index(channel) for channel in channels]
 
     def statistics(self, period: Period, static: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Mean and standard deviation over a period: of the channels, then of some (S, H, W) static fields."""
+        """Mean and standard deviation over a period, with no area weights: of the channels, then of (S, H, W) maps."""
         index = self.index[self.rows(period)]
         mean = np.append(index["mean"].mean(0), static.mean((1, 2), dtype=np.float64))
         share = 1 if self.holes is None else 1 - self.holes.mean((1, 2))  # holes are stored as their map's mean
@@ -158,16 +161,18 @@ class Store:
     def typical_change(self, period: Period, ahead: int) -> np.ndarray:
         """Each channel's root-mean-square change in 1 to `ahead` steps, as (ahead x C,), from up to 256 starts."""
         spans = (self.read(row + np.arange(ahead + 1)) for row in spread(self.samples(period, 1, ahead), 256))
-        square = np.mean([(span[1:] - span[0]).square().nanmean((2, 3)).flatten().numpy() for span in spans], 0)
+        squares = [(span[1:] - span[0]).square().nanmean((2, 3)).flatten().numpy() for span in spans]
+        square = np.mean(squares, 0)
         return np.sqrt(np.where(square > 0, square, 1))
 
     def fingerprint(self, rows: np.ndarray) -> str:
         """Identifies some frames, wherever the store has been moved: by all their moments, then some of their maps."""
-        digests = hashlib.sha256(), hashlib.sha256()
-        for digest, table, chosen in zip(digests, (self.index, self.frames), (rows, spread(rows, 16)), strict=True):
-            for row in chosen:
-                digest.update(table[row].tobytes())
-        return "".join(digest.hexdigest()[:16] for digest in digests)
+        moments, maps = hashlib.sha256(), hashlib.sha256()
+        for row in rows:
+            moments.update(self.index[row].tobytes())
+        for row in spread(rows, 16):
+            maps.update(self.frames[row].tobytes())
+        return moments.hexdigest()[:16] + maps.hexdigest()[:16]
 
     def holds(self, period: Period, fingerprint: str) -> bool:
         return self.fingerprint(self.rows(period)).startswith(fingerprint)  # format 1 has only the first half
@@ -193,7 +198,8 @@ class Store:
         list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
-        parts += [] if self.holes is None else [torch.from_numpy(self.holes)]
+        if self.holes is not None:
+            parts.append(torch.from_numpy(self.holes))
         return [packed, *(part.pin_memory() if pin else part for part in parts)]
 
     def read(self, rows: np.ndarray) -> Tensor:
@@ -247,10 +253,10 @@ def create_store(
     static: dict[Channel, np.ndarray],
     synthetic: bool = False,
     holes: Mapping[Channel, np.ndarray | None] | None = None,
-    made: bool = False,
+    generated: bool = False,
 ) -> None:
     """Begin a store with no frames, in a folder that the caller has locked."""
-    version = MADE_FORMAT if made else STORE_FORMAT if holes else 1
+    version = GENERATED_FORMAT if generated else STORE_FORMAT if holes else 1
     meta = dict(format=version, frames=0, synthetic=synthetic, channels=channels)
     write_meta(path, meta | dict(statics=list(static), latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
     if holes:
@@ -295,7 +301,11 @@ def append(path: Path, blocks: Iterable[tuple[np.ndarray, np.ndarray]], count: i
     return count
 
 
-if __name__ == "__main__":
-    from workflow import conversion
+def main(argv: Sequence[str] | None = None) -> None:
+    from workflow import conversion  # all that reads other people's files is outside the core
 
-    command(conversion.main, conversion.LESS_MEMORY)
+    conversion.main(argv)
+
+
+if __name__ == "__main__":
+    command(main, LESS_MEMORY)

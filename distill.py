@@ -1,76 +1,110 @@
-"""Distil a trained forecaster into one with fewer blocks.
+"""Distil a trained forecaster, the teacher, into a student with fewer blocks.
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
-    Dropout is 0. Other defaults are those of the teacher's pretraining, with 0.6 of its samples and of its rate.
+    By default the student has 0.6 of the samples and 0.6 of the learning rate of the teacher's pretraining, and no
+    dropout. Other flags that show no default are as in that pretraining: see `student_defaults` in distill.py.
 
-The student has the teacher's design and normalisation. Its block i is anchored to a teacher's block,
-and lives in that block's stage, where their features have one shape. Features are taken by hooks on
-the blocks: a block is called even when drop path skips its layers, so they always line up.
-train.py's loop does the training, and the student is an ordinary checkpoint.
+The student has the teacher's architecture and statistics. Each of its blocks is anchored to one of the teacher's, and
+sits in the same stage, where their features have one shape. train.py's loop does the training.
 
-By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It
-gives two frames a pass, and ends on rollouts. If the store is short, it learns from the teacher's own
-forecasts. docs/results.md has the measurements.
+By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It gives two
+frames from one forward pass, and ends on rollouts. If the store is short, it learns from forecasts that the teacher
+generates. docs/results.md has the measurements.
 """
 
+import json
 import math
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm import tqdm
 
+import evaluate
 import train
-from data import Store
-from model import Forecaster, load
-from support import cli, hardware
-from support.cli import COUNT, REAL, SHARE, WHOLE
-from support.errors import UserError
-from support.periods import STEP, spread
-from support.processes import RANK
+from data import Store, append, create_store
+from model import Forecaster, forecast_members, load, place_from_file, save
+from support import cli, hardware, processes, runs, tables
+from support.cli import AUTO, COUNT, REAL, SHARE, WHOLE, Flags
+from support.errors import UserError, size_text
+from support.periods import STEP, Period, spread
+from support.processes import HIDE_BARS, RANK
 from train import LESS_MEMORY, Loss
-from workflow import building, lineage, runs, trajectories
-from workflow.members import floor, run_members
-from workflow.placing import place_from, speed_up, twin
 
-RECIPES: dict[str, dict[str, Any]] = dict(
-    tuned=dict(start="teacher", made_frames=None),
-    paper=dict(
-        start="random", feature_weight=1e-2, feature_decay=0.995, frames=1,
-        loss="mse", optimizer="adamw", lr=5e-6, weight_decay=0.1, cooldown=0.0,
-    ),
-    scratch=dict(start="random"),
-)  # fmt: skip
-SIX_BLOCK_WEIGHTS = 1.0, 0.8, 0.6, 0.4, 1.0, 1.0
-FIT_SAMPLES = 64  # for the regression start
-SEASON = 14 * 24  # hours: states further apart are not mixed
-BLOWN_UP = 20  # standard deviations: a trajectory is dropped if a channel's largest anomaly grows by more
+# ---- The flags, and their defaults
 
 flag = cli.flag_group("distillation")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(train.Settings):
-    teacher: str = flag("", "the model to distil (the newest finished run but for students)", metavar="CHECKPOINT")
-    student_blocks: int = flag(0, "how many blocks the student has", type=COUNT, metavar="N")
-    recipe: str = flag("tuned", "a set of defaults (tuned); scratch trains as the teacher did", choices=RECIPES)
-    frames: int = flag(1, "6-hourly frames from one pass (2, or the teacher's)", type=cli.FRAMES, metavar="K")
-    made_frames: int | None = flag(0, "for the teacher to make, or 0 (if the store is short)", type=WHOLE, metavar="N")
-    rollout: tuple[int, int] = flag((1, 1), "MIN:MAX to end on (the teacher's, or two passes)", type=cli.rollout_range)
-    rollout_share: float = flag(1.0, "the last share of the run, on rollouts (0.1)", type=SHARE, metavar="X")
-    start: str = flag("teacher", "the student's first weights (teacher)", choices=("teacher", "random", "regression"))
-    anchors: tuple[int, ...] = flag((), "a teacher's block for each student's (evenly spaced)", nargs="+", type=COUNT)
-    block_weights: tuple[float, ...] = flag((), "one for each anchor (the paper's, or all 1)", nargs="+", type=REAL)
-    feature_weight: float = flag(0.0, "of the feature loss at the first step; the paper's is 0.01 (0)", type=REAL)
-    feature_decay: float = flag(1.0, "multiplies that weight each step; the paper's is 0.995 (1)", type=SHARE)
+    teacher: str = flag(AUTO, "a model (default: the newest finished run that is not a student)", metavar="CHECKPOINT")
+    student_blocks: int = flag(AUTO, "how many blocks the student has", type=COUNT, metavar="N")
+    recipe: str = flag("tuned", "scratch trains as the teacher did", choices=("tuned", "paper", "scratch"))
+    start: str = flag("teacher", "the student's first weights", choices=("teacher", "random", "regression"))
+    frames: int = flag(AUTO, "frames from one forward pass (default: the teacher's, at least 2)", type=cli.FRAMES)
+    made_frames: int | None = flag(
+        None, "frames that the teacher generates; 0 turns this off (default: automatic, for a short store)", type=WHOLE
+    )
+    rollout: tuple[int, int] = flag(AUTO, "rollouts to end on (default: the teacher's, or two passes)", **cli.ROLLOUT)
+    rollout_share: float = flag(0.1, "the last share of the run, which is on rollouts", type=SHARE, metavar="X")
+    anchors: tuple[int, ...] = flag(AUTO, "the teacher's block for each block (default: evenly spaced)", type=COUNT)
+    block_weights: tuple[float, ...] = flag(AUTO, "in the feature loss (default: the paper's, or all 1)", type=REAL)
+    feature_weight: float = flag(0.0, "of the feature loss at the first step; the paper's is 0.01", type=REAL)
+    feature_decay: float = flag(1.0, "multiplies that weight each step; the paper's is 0.995", type=SHARE)
+
+
+def student_defaults(teacher: Forecaster, store: Store, typed: Flags) -> Flags:
+    """In `a | b`, b wins. `samples` is the length of the run."""
+    recipe, blocks = typed.get("recipe", Settings.recipe), typed["student_blocks"]
+    start = typed.get("start", Settings.start if recipe == "tuned" else "random")
+    pretraining, samples = teacher.record.pretraining, train.pretraining_samples(teacher)
+
+    defaults = train.inherited_flags(teacher, store) | dict(recipe=recipe, start=start, dropout=0.0)
+    defaults |= dict(anchors=default_anchors(blocks, len(teacher.blocks)))
+    defaults |= dict(block_weights=[1.0, 0.8, 0.6, 0.4, 1.0, 1.0] if blocks == 6 else [1.0] * blocks)
+    if start == "teacher":  # it has less to learn than the teacher had
+        defaults |= dict(lr=0.6 * pretraining["lr"], samples=0.6 * samples)
+    else:
+        defaults |= dict(lr=pretraining["lr"], samples=samples, warmup=pretraining["warmup"])
+    if recipe == "tuned":
+        frames = typed.get("frames", max(2, teacher.design.frames))
+        defaults |= dict(frames=frames, rollout=train.final_rollout(teacher, frames), cooldown=1.0, weight_decay=0.01)
+    else:
+        defaults |= dict(rollout=(1, 1), made_frames=0)
+    if recipe == "paper":
+        defaults |= dict(frames=1, loss="mse", feature_weight=1e-2, feature_decay=0.995)
+        defaults |= dict(optimizer="adamw", lr=5e-6, cooldown=0.0, weight_decay=0.1)
+    return defaults
+
+
+def student_settings(teacher: Forecaster, store: Store, typed: Flags) -> Settings:
+    count, most = typed.get("student_blocks", 0), len(teacher.blocks)
+    if not 1 <= count <= most:
+        raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
+    defaults = student_defaults(teacher, store, typed)
+    samples = defaults.pop("samples")
+    settings = Settings.resolve(defaults, typed)
+    if not typed.keys() & {"steps", "epochs"}:
+        settings = replace(settings, steps=math.ceil(samples / settings.samples_per_step))
+    anchors = list(settings.anchors)
+    if len(anchors) != count or anchors != sorted(set(anchors)) or anchors[-1] > most:
+        raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
+    if len(settings.block_weights) != count:
+        raise UserError(f"--block-weights takes {count} weights, one for each student block")
+    return settings
+
+
+# ---- The student
 
 
 @contextmanager
@@ -90,17 +124,9 @@ def one_step(model: Forecaster, frames: Tensor, times: Tensor) -> Tensor:
     return next(model.rollout(frames[:, : model.history], times[:, model.history - 1], 1))
 
 
-# ---- The student
-
-
 def default_anchors(student_blocks: int, teacher_blocks: int) -> list[int]:
     """Teacher blocks, counted from 1: every eighth of FuXi's 48, for six."""
     return [math.ceil(i * teacher_blocks / student_blocks) for i in range(1, student_blocks + 1)]
-
-
-def stages(model: Forecaster) -> np.ndarray:
-    """The stage of each block."""
-    return np.repeat(np.arange(len(model.design.depths)), model.design.depths)
 
 
 def least_squares(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
@@ -116,14 +142,14 @@ def least_squares(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
 def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> None:
     """Make the student the best linear imitation, patch by patch, of the teacher's 6-hour change.
 
-    One fit puts that imitation into the first channels of the input projection. With the blocks
-    made to start as the identity, a second fit has the head read it out of what arrives there. The
-    time features start with zero weights: a fit to their slow waves runs wild after the training period.
+    One fit puts that imitation into the first channels of the input projection. The blocks start as the identity,
+    and a second fit has the head read it out again. The time features start with zero weights, as a fit to the slow
+    ones is far off after the training period.
     """
     net, device = student.backbone, student.device
-    rows = spread(store.samples(student.record.periods.train, student.history, 1), FIT_SAMPLES)
+    rows = spread(store.samples(student.record.periods.train, student.history, 1), 64)
     fields = net.embed.in_channels - student.clock.size
-    patch: dict[str, Any] = dict(kernel_size=net.embed.kernel_size, stride=net.embed.stride)
+    patch: dict = dict(kernel_size=net.embed.kernel_size, stride=net.embed.stride)
 
     def pairs(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
         """What the student's embedding or head takes in, and the teacher's change, with a row for each token."""
@@ -151,63 +177,72 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     net.get_parameter("head.bias").zero_()
 
 
-def student_settings(teacher: Forecaster, store: Store, typed: dict[str, Any]) -> Settings:
-    count, most = typed.get("student_blocks", 0), len(teacher.blocks)
-    if not 1 <= count <= most:
-        raise UserError(f"give --student-blocks, from 1 to the teacher's {most}")
-    pretraining, recipe = teacher.record.pretraining, RECIPES[typed.get("recipe", Settings.recipe)]
-    copied = typed.get("start", recipe["start"]) == "teacher"
-    share, frames = lineage.RELEARN if copied else 1, typed.get("frames", max(2, teacher.design.frames))
-    settings = Settings.merge(
-        lineage.inherited_flags(teacher, store),
-        dict(rollout_share=lineage.ROLLOUT_SHARE),
-        dict(lr=share * pretraining["lr"], warmup=None if copied else pretraining["warmup"], dropout=0.0),
-        lineage.relearning(teacher, frames) if recipe is RECIPES["tuned"] else {},
-        dict(anchors=default_anchors(count, most), block_weights=SIX_BLOCK_WEIGHTS if count == 6 else [1.0] * count),
-        recipe,
-        typed=typed,
-    )
-    if not typed.keys() & {"steps", "epochs"}:
-        steps = math.ceil(share * lineage.pretraining_samples(teacher) / settings.samples_per_step)
-        settings = replace(settings, steps=steps)
-    anchors = list(settings.anchors)
-    if len(anchors) != count or anchors != sorted(set(anchors)) or anchors[-1] > most:
-        raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
-    if len(settings.block_weights) != count:
-        raise UserError(f"--block-weights takes {count} weights, one for each student block")
-    return settings
-
-
 def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
     if teacher.design.is_ensemble:
         raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
-    variables = store.channels, list(building.static_fields(store, teacher))
+    variables = store.channels, list(train.static_fields(store, teacher))
     if variables != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
-    depths = np.bincount(stages(teacher)[np.array(settings.anchors) - 1], minlength=len(teacher.design.depths))
-    design = replace(settings.design(teacher.design), depths=tuple(depths.tolist()))
-    student = building.build(design, store, settings, teacher)
+    stage_of_block = [stage for stage, depth in enumerate(teacher.design.depths) for _ in range(depth)]
+    stages = [stage_of_block[anchor - 1] for anchor in settings.anchors]
+    depths = tuple(stages.count(stage) for stage in range(len(teacher.design.depths)))
+    student = train.build(replace(settings.design(teacher.design), depths=depths), store, settings, teacher)
     student.record.student, student.record.teacher = True, identity(teacher)
     for name in ("mean", "std", "change"):
         own, taught = student.get_buffer(name), teacher.get_buffer(name)
         own[: len(taught)] = taught[: len(own)]  # they may differ in frames
     if settings.start == "teacher":
-        lineage.adapt(teacher, student, settings.anchors)
+        train.copy_weights(teacher, student, settings.anchors)
     elif settings.start == "regression":
         device = hardware.pick_device(settings.device)
-        regression_start(student.to(device), twin(teacher).place(device, settings.precision), store)
+        regression_start(student.to(device), teacher.shallow_copy().place(device, settings.precision), store)
     return student
 
 
-def identity(teacher: Forecaster) -> list[Any]:
+def identity(teacher: Forecaster) -> list[float | str]:
+    """What tells whether a teacher has changed."""
     return [teacher.record.step, teacher.record.seconds, teacher.identity]
 
 
-# ---- The data that a teacher makes
+# ---- The data that a teacher generates
+
+SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples of the run,
+MOST_BYTES = 100e9  # up to this much,
+WORTHWHILE = 2  # and only if that is this many times what the store has
+SEASON = 14 * 24  # hours: states further apart are not mixed
+BLOWN_UP = 20  # standard deviations: a trajectory is dropped if a channel's largest anomaly grows by more
+ATTEMPTS = 10  # at a trajectory that does not blow up
+
+
+class Trajectories(Store):
+    """Trajectories of `length` frames, one after another. Each is a start's input frames and a forecast from them."""
+
+    generated = True
+
+    def __init__(self, path: Path, length: int, holes: np.ndarray | None) -> None:
+        super().__init__(path)
+        self.length, self.holes = length, holes
+
+    def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
+        """Those that lie within one trajectory. All began in the training period."""
+        return np.arange(len(self.times)).reshape(-1, self.length)[:, history - 1 : self.length - ahead].ravel()
+
+
+def trajectory_steps(settings: Settings) -> int:
+    """Three days, or a day more than the run's longest sample."""
+    return max(72 // STEP, settings.longest + 24 // STEP)
+
+
+def default_generated_frames(student: Forecaster, store: Store, settings: Settings) -> int:
+    real = len(store.find_samples(student.record.periods.train, student.history, settings.longest))
+    steps = trajectory_steps(settings)
+    room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
+    frames = math.ceil(min(student.record.steps * settings.samples_per_step / SAMPLES_PER_FRAME, room))
+    return frames if frames > WORTHWHILE * real else 0
 
 
 def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.Generator) -> tuple[Tensor, int]:
-    """A state that might have been, as (history, C, H, W), and its time.
+    """A new but realistic start, as (history, C, H, W), and its time.
 
     One of the `starts` is mixed with two others of its season and its hour of day. The three shares sum
     to 1, and so do their squares, so the mix keeps both the mean and the variance of real weather.
@@ -226,14 +261,65 @@ def trajectory(
     teacher: Forecaster, store: Store, starts: np.ndarray, rng: np.random.Generator, steps: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The times and frames of a varied start and the teacher's forecast from it; None if that blows up."""
-    past, time = varied_start(store, starts, teacher.history, rng)
-    past = teacher.with_holes(past.to(teacher.device)).maximum(floor(teacher))
-    frames = torch.cat([past, *(x[0] for x in run_members(teacher, past[None], np.array([time]), steps, 1, 0))])
-    size = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
-    largest = size.where(past[-1].isfinite(), 0).amax((2, 3))  # (T, C), but for the holes
+    past, start = varied_start(store, starts, teacher.history, rng)
+    past = teacher.with_holes(past.to(teacher.device)).maximum(teacher.floor())
+    forecast = forecast_members(teacher, past[None], np.array([start]), steps, members=1, seed=0)
+    frames = torch.cat([past, *(frame[0] for frame in forecast)])
+    anomaly = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
+    largest = anomaly.where(past[-1].isfinite(), 0).amax((2, 3))  # (T, C), not counting holes
     if not (largest <= largest[: len(past)].amax(0) + BLOWN_UP).all():  # NaN fails this too
         return None
-    return time + STEP * np.arange(1 - len(past), steps + 1), frames.cpu().numpy()
+    return start + STEP * np.arange(1 - len(past), steps + 1), frames.cpu().numpy()
+
+
+def prepare_store(path: Path, teacher: Forecaster, student: Forecaster, store: Store, count: int, steps: int) -> int:
+    """Start the store of `count` trajectories if need be, and say what the rest will cost. Returns how many it has."""
+    meta, length = path / "meta.json", student.history + steps
+    done = json.loads(meta.read_text())["frames"] // length if meta.exists() else 0
+    left = count - done
+    size, free = left * length * store.frames[0].nbytes, shutil.disk_usage(path.parent).free
+    if size > free:
+        raise UserError(
+            f"the teacher's frames need {size_text(size)}, and {path.parent} has {size_text(free)} free; "
+            f"make room, or start a run with --made-frames under {left * steps * free / size:.0f}"
+        )
+    if left:
+        wait = tqdm.format_interval(left * teacher.passes(steps) * evaluate.pass_seconds([teacher])[0])
+        frames = f"{left * steps:,} more frames" if done else f"{left * steps:,} frames"
+        print(f"the teacher generates {frames}: about {wait}, and {size_text(size)} in {path}", flush=True)
+    if not done:
+        if not student.record.step:
+            save(student, path.parent / "resume.pt", private=True)  # so that --resume finds the run
+        create_store(path, store.grid, store.channels, {}, store.synthetic, generated=True)
+    return done
+
+
+def generate(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings, frames: int) -> Trajectories:
+    """Write or finish the trajectories. Each follows from the seed and its number, so a stop changes nothing."""
+    path, steps = Path(settings.out, runs.GENERATED), trajectory_steps(settings)
+    count, length = math.ceil(frames / steps), student.history + steps
+    starts = store.samples(student.record.periods.train, student.history, 0)
+    done = processes.agreed(prepare_store(path, teacher, student, store, count, steps) if RANK == 0 else None)
+    began, dropped = time.monotonic(), 0
+    for i in tqdm(range(done, count), "generate", count, initial=done, unit="trajectory", disable=HIDE_BARS):
+        if RANK == 0:
+            rng = np.random.default_rng([settings.seed, i])
+            for _ in range(ATTEMPTS):
+                if result := trajectory(teacher, store, starts, rng, steps):
+                    break
+                dropped += 1
+            if not result:
+                raise UserError(
+                    f"the teacher blew up within {STEP * steps} h from {ATTEMPTS} starts in a row; "
+                    f"score it on {store.path} with evaluate.py, or start a run with --made-frames 0"
+                )
+            append(path, [result], i * length)
+        processes.wait_for_all()  # one long wait would time out
+    if dropped:
+        print(f"trajectories that blew up, and were replaced: {dropped:,}")
+    if done < count and not student.record.step:
+        student.record.seconds = (time.monotonic() - began) * count / (count - done)  # it counts as training time
+    return Trajectories(path, length, store.holes)
 
 
 # ---- The loss
@@ -241,14 +327,20 @@ def trajectory(
 
 def feature_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """The weighted mean over anchors of the squared distance between layer-normed features."""
-    normed = ([F.layer_norm(x.float(), x.shape[-1:]) for x in pair] for pair in zip(student, teacher, strict=True))
-    return torch.stack([weight * F.mse_loss(a, b) for weight, (a, b) in zip(weights, normed, strict=True)]).mean()
+    losses = []
+    for ours, theirs, weight in zip(student, teacher, weights, strict=True):
+        ours, theirs = (F.layer_norm(x.float(), x.shape[-1:]) for x in (ours, theirs))
+        losses.append(weight * F.mse_loss(ours, theirs))
+    return torch.stack(losses).mean()
 
 
 def distillation_loss(
     teacher: Forecaster, settings: Settings, student: Forecaster, loss: Loss, frames: Tensor, times: Tensor, step: int
 ) -> Tensor:
-    """The forecast's loss, plus the feature loss of the first pass."""
+    """The forecast's loss, plus the feature loss of the first forward pass.
+
+    Hooks on the blocks take the features. A block is called even when drop path skips its layers, so they line up.
+    """
     with watching(student.blocks) as features:
         total = train.rollout_loss(student, loss, frames, times)
     with torch.no_grad(), watching([teacher.blocks[anchor - 1] for anchor in settings.anchors]) as targets:
@@ -261,50 +353,65 @@ def distillation_loss(
 
 
 def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Settings) -> None:
-    """Make the data if need be, and train. The teacher is on the device only while it is needed."""
-    made, objective = None, None
+    """Generate the data if need be, and train. The teacher is on the device only while it is needed."""
+
+    def on_device() -> Forecaster:
+        return place_from_file(teacher.shallow_copy(), settings.device, settings.precision)
+
+    generated, objective = None, None
     if settings.made_frames and not student.record.finished:
-        maker = place_from(settings.teacher, twin(teacher), settings.device, settings.precision)
-        starts = store.samples(student.record.periods.train, student.history, 0)
-        made = trajectories.write(partial(trajectory, maker, store, starts), maker, student, store, settings)
-        del maker
+        generated = generate(on_device(), student, store, settings, settings.made_frames)
     if settings.feature_weight:
-        teacher = place_from(settings.teacher, twin(teacher), settings.device, settings.precision)
-        speed_up(teacher, settings.compile, student.record.steps * settings.passes_per_step, settings.batch_size)
-        objective = partial(distillation_loss, teacher, settings)
-    train.fit(student, store, settings, objective, made)
+        placed = on_device()
+        placed.maybe_compile(settings.compile, student.record.steps * settings.micro_batches, settings.batch_size)
+        objective = partial(distillation_loss, placed, settings)
+    train.fit(student, store, settings, objective, generated)
     if RANK == 0:
-        shutil.rmtree(Path(settings.out, runs.MADE), ignore_errors=True)
+        shutil.rmtree(Path(settings.out, runs.GENERATED), ignore_errors=True)
+
+
+def compare(teacher: Forecaster, student: Forecaster, store: Store) -> None:
+    """Print the two models' costs, and their errors from 32 starts whose truth is in the validation period."""
+    models, period = dict(teacher=teacher, student=student), student.record.periods.val
+    for leads in [[1, 4, 12], [1, 4], [1]]:  # to 72 h, or as far as the period has room for
+        if period and len(starts := store.find_samples(period, student.history, leads[-1], inside=False)):
+            evalset = evaluate.EvalSet(store, period, store.channels, spread(starts, 32), leads, student.history)
+            candidates = [evaluate.ModelForecasts(model, name) for name, model in models.items()]
+            scores = evaluate.run_forecasts(candidates, evalset, None, 4, student.device)
+            print(f"\nvalidation: {period}, {len(evalset.starts)} starts")
+            print(tables.score_table(tables.printed(scores), "rmse"))
+            break
+    else:
+        print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
+    print(tables.cost_table(evaluate.costs(models)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("fine-tuning", "model"), show_defaults=False)
+    typed = cli.parse_flags(Settings, __doc__, argv, ("fine-tuning", "model"), inherited=("one step", "schedule"))
     if "teacher" in typed:
         typed["teacher"] = str(Path(typed["teacher"]).resolve())
     with runs.run_folder(typed) as (out, resuming):
         typed["out"] = out
         if resuming:
-            student, store, settings = runs.resumed(Settings, typed)
+            student, store, settings = train.resume(Settings, typed)
             teacher = load(settings.teacher)
-            if student.record.teacher not in (identity(teacher), identity(teacher)[:2]):  # 0.2.0 kept two
+            if student.record.teacher not in (identity(teacher), identity(teacher)[:2]):  # runs of 0.2.0 have two
                 raise UserError(f"{settings.teacher} has changed since {out} began; put it back, or start a new run")
         else:
             typed["teacher"] = typed.get("teacher") or str(Path(runs.newest_run(students=False)).resolve())
             teacher = load(typed["teacher"])
-            store = Store(typed.get("data") or runs.store_of(teacher, typed["teacher"]))
+            store = Store(typed.get("data") or runs.store_of(teacher.record, teacher.path))
             settings = student_settings(teacher, store, typed)
             student = new_student(teacher, store, settings)
             if settings.made_frames is None:
-                settings = replace(settings, made_frames=trajectories.default_frames(student, store, settings))
-                student.record.settings = runs.kept(settings)
+                settings = replace(settings, made_frames=default_generated_frames(student, store, settings))
+                student.record.settings = settings.recorded()
 
         teach(teacher, student, store, settings)
         del student
         if RANK == 0:
-            from evaluate import compare  # only now, as it brings the readers of files
-
-            teacher = place_from(settings.teacher, teacher, settings.device, settings.precision)
-            compare(teacher, place_from(out, load(out), settings.device, settings.precision), store)
+            teacher = place_from_file(teacher, settings.device, settings.precision)
+            compare(teacher, place_from_file(load(out), settings.device, settings.precision), store)
 
 
 if __name__ == "__main__":

@@ -28,21 +28,19 @@ from data import Store, is_store
 from formats.downloads import ATTRIBUTION, OpenData, open_source
 from formats.fields import Field
 from formats.files import SUFFIXES
+from formats.forecast_files import ForecastFiles
 from formats.forecasts import Layout, is_forecast, joined, write
 from formats.grib import MOST_MEMBERS, PARAMETERS
-from formats.made import Made
 from formats.places import Places, interpolate, parse_places
-from model import Forecaster, load
+from model import Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
 from support.cli import MIRROR, REAL, Parser, command, inference_flags, lead_hours
 from support.errors import UserError, listed, needs_extra, size_text
 from support.grids import Box, parse_region
-from support.hardware import check_fits, pick_device
-from support.periods import STEP, dates, parse_start
+from support.hardware import Device, Precision, check_fits, pick_device
+from support.periods import STEP, dates, lead_steps, parse_start
+from support.runs import run_name
 from support.variables import SYNTHETIC, Channel, limits, marked, picked
 from workflow.analysis import Analysis, Initial, Start, initial_frames
-from workflow.members import check_members, ensemble_size, run_members
-from workflow.placing import place_from, speed_up, twin
-from workflow.runs import run_name
 
 LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 
@@ -53,9 +51,8 @@ LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool) -> Layout:
     record = model.record.shareable()
     attrs: dict[str, Any] = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic))
-    attrs |= dict(
-        model=name, source=f"nanoOtter, {model.design.arch}", trained_on=" ".join(map(str, record.trained_on))
-    )
+    attrs |= dict(model=name, source=f"nanoOtter, {model.design.arch}")
+    attrs["trained_on"] = " ".join(map(str, record.trained_on))
     if model.identity:
         attrs["checkpoint"] = model.identity
     if record.source:
@@ -72,13 +69,13 @@ def forecast_frames(model: Forecaster, initial: Initial, hours: int, members: in
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
     low, high = torch.tensor(limits(model.channels)[..., None, None], dtype=torch.float32, device=model.device)
-    rollout = run_members(model, past, np.array([start]), hours // STEP, members, seed)
+    rollout = forecast_members(model, past, np.array([start]), hours // STEP, members, seed)
     for lead, (frame,) in zip(range(STEP, hours + 1, STEP), rollout, strict=True):
         if not (sound := (low <= frame) & (frame <= high) | holes).all():
-            place = tuple((~sound).nonzero()[0].tolist())
-            channel, shorter = model.channels[place[1]], f"ask for --lead-hours {lead - STEP}, or " * (lead > STEP)
+            index = tuple((~sound).nonzero()[0].tolist())
+            channel, shorter = model.channels[index[1]], f"ask for --lead-hours {lead - STEP}, or " * (lead > STEP)
             raise UserError(
-                f"the forecast blows up at {lead} h, where {channel} is {frame[place]:.6g} {channel.units}, outside "
+                f"the forecast blows up at {lead} h, where {channel} is {frame[index]:.6g} {channel.units}, outside "
                 f"its physical range; {shorter}fine-tune the model with --rollout"
             )
         yield frame.cpu().numpy()
@@ -91,30 +88,28 @@ def forecast(
     lead_hours: int = 240,
     members: int | None = None,
     seed: int = 0,
-    device: str | torch.device | None = None,
-    precision: str | torch.dtype | None = None,
+    device: Device = None,
+    precision: Precision = None,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`.
 
     A loaded model runs where and as it is, unless `device` or `precision` says otherwise. It is never changed.
     """
     if isinstance(checkpoint, str | Path):
-        model, name = place_from(checkpoint, load(checkpoint), device, precision), run_name(checkpoint)
+        model, name = place_from_file(load(checkpoint), device, precision), run_name(checkpoint)
     else:
         model, name = checkpoint, checkpoint.design.arch
         if device or precision:
-            model = twin(model).place(pick_device(device or model.device), precision)
+            model = model.shallow_copy().place(pick_device(device or model.device), precision)
     members = ensemble_size([model], members)
-    if lead_hours <= 0 or lead_hours % STEP:
-        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
-    values = lead_hours // STEP * members * len(model.channels) * math.prod(model.grid.shape)
+    values = lead_steps(lead_hours) * members * len(model.channels) * math.prod(model.grid.shape)
     size = 2 * 4 * values  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
-    check_members([model], members, 1, "ask for fewer")
+    check_members_fit([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
     layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf")
-    made = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
-    return joined(layout.dataset(frame, STEP * step) for step, frame in made)
+    frames = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
+    return joined(layout.dataset(frame, STEP * step) for step, frame in frames)
 
 
 def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
@@ -125,15 +120,15 @@ def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     """
     if not isinstance(forecast, str | Path):
         return interpolate(forecast, latitude, longitude)
-    made = Made(Path(forecast))
-    channels = made.channels()
+    files = ForecastFiles(Path(forecast))
+    channels = files.channels()
 
     def run(start: int) -> xr.Dataset:
-        layout = Layout(channels, made.grid, start, made.members > 1, made.attrs)
-        maps = zip(made.read(np.array([start]), made.leads, channels, made.grid), made.leads, strict=True)
+        layout = Layout(channels, files.grid, start, files.members > 1, files.attrs)
+        maps = zip(files.read(np.array([start]), files.leads, channels, files.grid), files.leads, strict=True)
         return joined(interpolate(layout.dataset(x, STEP * lead), latitude, longitude) for (x,), lead in maps)
 
-    return joined(map(run, made.starts.tolist()), "time")
+    return joined(map(run, files.starts.tolist()), "time")
 
 
 # ---- The files
@@ -242,12 +237,12 @@ def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | 
         if out.exists() and not (args.out and is_forecast(out)):
             raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
 
-    place_from(args.checkpoint, model, args.device, args.precision)
-    check_members([model], members, 1, LESS_MEMORY)
-    speed_up(model, args.compile, model.passes(steps), members)
+    place_from_file(model, args.device, args.precision)
+    check_members_fit([model], members, 1, LESS_MEMORY)
+    model.maybe_compile(args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)
-    made = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
-    write(tqdm(made, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))
+    frames = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
+    write(tqdm(frames, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))
     when = f"{args.lead_hours} h from {dates(initial.time)} UTC"
     print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))
     if "attribution" in layout.attrs:

@@ -1,20 +1,21 @@
 """The Otter and FuXi backbones, the forecaster around them, and its checkpoint.
 
-A backbone maps stacked, normalised maps (B, inputs, H, W) to the change to each of the next K frames,
-(B, K x C, H, W). Inside it, tokens are (B, h, w, D). The forecaster takes and gives physical units in float32;
-only the backbone runs in half precision, where a normalised geopotential would lose most of its 6-hour change.
+The forecaster takes and gives frames in physical units, as float32. It subtracts each channel's mean, divides by its
+standard deviation, and stacks the last few frames with the static fields and the time features. A backbone maps those
+(B, inputs, H, W) to the change to each of the next K frames, (B, K x C, H, W). That is one forward pass.
 
-Tables that follow from the grid (positions, rotations, masks) are built with numpy and are not saved.
+Inside a backbone, tokens are (B, h, w, D). Only the backbone runs in half precision, in which a normalised geopotential
+would lose most of its 6-hour change. Tables that follow from the grid (positions, rotations, masks) are not saved.
 """
 
-import hashlib
+import copy
 import itertools
 import math
-import pickle
-import zipfile
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
+from os.path import abspath
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,23 +25,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support.errors import UserError
-from support.files import atomic, is_at
+from support import hardware, runs
+from support.cli import Flags
+from support.errors import UserError, first_line
+from support.files import atomic
 from support.grids import Grid, harmonics
-from support.hardware import Dropout, cast_products, pick_precision, seed_from, seeded
+from support.hardware import Device, Dropout, Precision, seed_from
 from support.periods import STEP, hours
-from support.record import Record
-from support.variables import Channel
+from support.record import CHECKPOINT_FORMAT, Record, at_default, known_fields, read_checkpoint
+from support.variables import NEVER_NEGATIVE, Channel
 
-CHECKPOINT_FORMAT = 2  # format 1 lacks some fields, whose defaults are what it meant
-DAMAGE = zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, KeyError, TypeError, ValueError
-YEAR = 365.2422 * 24
+YEAR = 365.2422 * 24  # hours
+MEMBERS_AT_ONCE = 8
 Shape = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Design:
-    """What train.py's model flags choose. The defaults are Otter Base."""
+    """The architecture: what train.py's model flags choose, then what follows from the data. By default, Otter Base."""
 
     arch: str = "otter"
     dim: int = 2304
@@ -58,33 +60,36 @@ class Design:
     scaled_head: bool = False
     tendencies: bool = False
     qk_norm: bool = False
-    frames: int = 1  # K, how many one pass of the network gives
+    frames: int = 1  # K, how many one forward pass gives
     noise: int = 0  # the length of an ensemble model's noise vector
-    longest_wave: float = math.inf  # hours. The clock's slower waves, which training did not span, stand still
-    held_at: int = 0  # at this time
+    longest_wave: float = math.inf  # hours. Time features with a longer period are constant,
+    held_at: int = 0  # at their values of this time
     published: bool = False  # the Otter authors' conventions, which their weights need: see pretrained.py
-    bfloat16_checked: bool = False  # the import found those weights as good in it
+    bfloat16_checked: bool = False  # pretrained.py found that those weights are as good in bfloat16
     dropout_ensemble: bool = False  # dropout and drop path stay on, and make the members
-    output_only: tuple[str, ...] = ()  # variables, such as rain, that are predicted as amounts and never seen
+    output_only: tuple[str, ...] = ()  # variables, such as rain, that are predicted but are not inputs
     masked: bool = False  # some variable has holes, such as the land in sea temperature, which are NaN
 
     @property
     def is_ensemble(self) -> bool:
         return self.noise > 0 or self.dropout_ensemble
 
-    def precision_on(self, device: torch.device, asked: str | torch.dtype | None = None) -> torch.dtype:
-        """That of its forecasts. The authors run their weights only in float16, which a CPU does slowly."""
+    def precision_on(self, device: torch.device, asked: Precision = None) -> torch.dtype:
+        """The precision of its forecasts."""
         if self.published and not asked:
-            asked = "float16" if device.type == "cuda" else None if self.bfloat16_checked else "float32"
-        return pick_precision(asked, device, self.dim)
+            if device.type == "cuda":
+                asked = "float16"  # the only one that the authors use
+            elif not self.bfloat16_checked:
+                asked = "float32"  # as a CPU is slow in float16
+        return hardware.pick_precision(asked, device, self.dim)
 
 
 class Backbone(nn.Module):
     """What the rest of nanoOtter asks of a network. A new one subclasses this, and joins BACKBONES."""
 
     history: ClassVar[int]  # the frames that it sees
-    defaults: ClassVar[dict[str, Any]] = {}  # its own values of train.py's flags
-    demo: ClassVar[dict[str, Any]] = {}  # and those for the demo
+    defaults: ClassVar[Flags] = {}  # its own values of train.py's flags
+    demo: ClassVar[Flags] = {}  # and those for the demo
     ignores: ClassVar[tuple[str, ...]] = ()  # flags that mean nothing to it
     equal_weights: ClassVar[bool] = False  # whether its loss weighs all channels alike
     sees_totals: ClassVar[bool] = False  # whether accumulations, such as rain, are among its inputs
@@ -104,8 +109,8 @@ class Backbone(nn.Module):
         """Have a new network pass its embedding to its head unchanged, for distillation's regression start."""
 
 
-def table(values: np.ndarray) -> nn.Buffer:
-    """A constant that moves with the model, is left out of checkpoints, and is real even on `meta`."""
+def constant(values: np.ndarray) -> nn.Buffer:
+    """A table that moves with the model, is left out of checkpoints, and is real even on `meta`."""
     tensor = torch.from_numpy(values)
     return nn.Buffer(tensor.float() if tensor.is_floating_point() else tensor, persistent=False)
 
@@ -138,10 +143,10 @@ class Windows(nn.Module):
         self.size = rows, cols = min(window, shape[0]), min(window, shape[1])
         self.count = math.ceil(shape[0] / rows), math.ceil(shape[1] / cols)
         self.shift = shifted * (rows // 2), shifted * (cols // 2)  # `shifted` is 0, 1 or, for the other way, -1
-        self.places = np.indices(self.size).reshape(2, -1).T  # (N, 2): row and column within a window
+        self.coords = np.indices(self.size).reshape(2, -1).T  # (N, 2): row and column within a window
         lap = (np.arange(self.count[0] * rows) + self.shift[0]) // shape[0]  # rises on crossing the poles
         lap = lap.reshape(-1, rows).repeat(cols, axis=1).repeat(self.count[1], axis=0)  # (windows, N)
-        self.allowed = table(lap[:, None, :, None] == lap[:, None, None, :]) if mask_poles and lap.any() else None
+        self.allowed = constant(lap[:, None, :, None] == lap[:, None, None, :]) if mask_poles and lap.any() else None
 
     def split(self, x: Tensor) -> Tensor:
         """(B, h, w, D) to (B x windows, N, D)."""
@@ -172,7 +177,7 @@ class Norm(nn.LayerNorm):
         self.modulation = None
         if design.noise:
             self.modulation = nn.Linear(design.noise, 2 * design.dim, bias=False)
-            nn.init.normal_(self.modulation.weight, std=3e-3)  # at zero, no gradient would part the members
+            nn.init.normal_(self.modulation.weight, std=3e-3)  # from zero, the members would never come to differ
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
         x = super().forward(x)
@@ -190,7 +195,7 @@ class Block(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.drop_path = drop_path
         self.recompute = False  # keep only each layer's input, and run it again in the backward pass
-        self.gains = table(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
+        self.gains = constant(np.array([1, 1 / (1 - drop_path)]))  # a tensor, so that compiled layers can share code
 
     def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
         gain = self.gains[int(self.training)]
@@ -211,7 +216,7 @@ def fourier(x: Tensor, periods: Tensor) -> Tensor:
 
 
 def log_spaced(first: float, last: float, count: int, published: bool) -> Tensor:
-    """Periods. The published weights have learnt those of frequencies that were rounded to float32."""
+    """Periods for `fourier`. The published weights were trained with frequencies that were rounded to float32."""
     if published:
         return 1 / torch.linspace(math.log(first), math.log(last), count, device="cpu").exp().reciprocal().double()
     return torch.logspace(math.log10(first), math.log10(last), count, dtype=torch.float64, device="cpu")
@@ -232,11 +237,11 @@ def position_features(design: Design, lat: np.ndarray, lon: np.ndarray) -> np.nd
 class Rope(nn.Module):
     """2-D rotary positions: half of a head's pairs turn with the row, half with the column."""
 
-    def __init__(self, places: np.ndarray, head_dim: int) -> None:
+    def __init__(self, coords: np.ndarray, head_dim: int) -> None:
         super().__init__()
         rates = 10000.0 ** -(np.arange(head_dim // 4) / (head_dim // 4))
-        angles = (places[:, :, None] * rates).reshape(len(places), 1, -1)
-        self.turns = table(np.stack([np.cos(angles), np.sin(angles)], -1))  # (N, 1, pairs, 2)
+        angles = (coords[:, :, None] * rates).reshape(len(coords), 1, -1)
+        self.turns = constant(np.stack([np.cos(angles), np.sin(angles)], -1))  # (N, 1, pairs, 2)
 
     def forward(self, x: Tensor) -> Tensor:  # (..., N, heads, head_dim)
         pairs = x.float().unflatten(-1, (-1, 2))
@@ -262,7 +267,7 @@ class Attention(nn.Module):
         head_dim = design.dim // design.heads
         self.qkv = nn.Linear(design.dim, 3 * design.dim, bias=False)
         self.norm = nn.RMSNorm(head_dim, 1e-6, elementwise_affine=False) if design.qk_norm else nn.Identity()
-        self.rope = Rope(windows.places, head_dim) if design.rope else nn.Identity()
+        self.rope = Rope(windows.coords, head_dim) if design.rope else nn.Identity()
         self.out = nn.Linear(design.dim, design.dim)
         self.dropout = Dropout(design.dropout)
 
@@ -328,8 +333,8 @@ class Otter(Backbone):
         super().__init__(design)
 
         self.embed = nn.Conv2d(inputs, dim, (rows, cols), patch)
-        self.places = table(position_features(design, lat, lon))
-        self.position = nn.Linear(self.places.size(-1), dim)
+        self.features = constant(position_features(design, lat, lon))
+        self.position = nn.Linear(self.features.size(-1), dim)
         self.blocks = nn.ModuleList(
             Block([OtterLayer(design, shapes[level], shifted) for shifted in (False, True)], design.drop_path)
             for level, depth in zip((0, 1, 2, 1, 0), design.depths, strict=True)
@@ -341,7 +346,7 @@ class Otter(Backbone):
         self.head = nn.ConvTranspose2d(dim, outputs, (rows, cols), patch)
 
     def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:  # (B, inputs, H, W)
-        x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.places)  # (B, h, w, D)
+        x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.features)  # (B, h, w, D)
         full = self.stage(0, x, noise)
         half = self.stage(1, self.shrink(0, full), noise)  # (B, h/2, w/2, D)
         x = self.stage(2, self.shrink(1, half), noise)  # (B, h/4, w/4, D)
@@ -384,11 +389,11 @@ class CosineAttention(nn.Module):
         self.log_scale = nn.Parameter(torch.full((design.heads, 1, 1), math.log(10)))
         self.bias = nn.Sequential(nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, design.heads, bias=False))
         self.out = nn.Linear(design.dim, design.dim)
-        pairs = (windows.places[:, None] - windows.places[None]).reshape(-1, 2)
+        pairs = (windows.coords[:, None] - windows.coords[None]).reshape(-1, 2)
         offsets, which = np.unique(pairs, axis=0, return_inverse=True)
         offsets = 8 * offsets / np.maximum(np.array(windows.size) - 1, 1)
-        self.offsets = table(np.sign(offsets) * np.log2(1 + np.abs(offsets)) / math.log2(8))
-        self.which = table(which.reshape(len(windows.places), -1))
+        self.offsets = constant(np.sign(offsets) * np.log2(1 + np.abs(offsets)) / math.log2(8))
+        self.which = constant(which.reshape(len(windows.coords), -1))
 
     def forward(self, x: Tensor) -> Tensor:  # (B, h, w, D)
         qkv = self.qkv(self.windows.split(x)).unflatten(-1, (3, self.heads, -1))
@@ -475,17 +480,17 @@ BACKBONES: dict[str, Any] = {"otter": Otter, "fuxi": FuXi}
 
 
 class Clock(nn.Module):
-    """Tells the backbone the time, as `size` maps.
+    """The time features, as `size` maps.
 
-    "fourier" is the Otter paper's: waves with 16 periods from 3 hours to a year, none of which is a
+    "fourier" is the Otter paper's: sines and cosines with 16 periods from 3 hours to a year, none of which is a
     day. "solar" is the local solar time at 24 and 12 hours, the season, and the height of the sun.
-    A network cannot know what to make of a wave that its training did not span, so such a wave is held still.
+    With less than a year of training data, slow features such as the season cannot be learnt, so they are constant.
     """
 
     def __init__(self, design: Design, grid: Grid) -> None:
         super().__init__()
         self.design, self.size, self.shape = design, dict(fourier=32, solar=7, none=0)[design.clock], grid.shape
-        self.lat, self.lon = table(np.deg2rad(grid.lat)[:, None]), table(np.deg2rad(grid.lon))
+        self.lat, self.lon = constant(np.deg2rad(grid.lat)[:, None]), constant(np.deg2rad(grid.lon))
         self.periods = nn.Buffer(log_spaced(3, 8760, self.size // 2, design.published), persistent=False)
 
     def forward(self, time: Tensor) -> Tensor:  # (B,) to (B, size, H, W)
@@ -494,7 +499,8 @@ class Clock(nn.Module):
             elapsed = torch.where(self.periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
             return fourier(elapsed, self.periods)[..., None, None].expand(-1, -1, *self.shape)
         day = 2 * math.pi * (time.double() / 24 % 1).float()[:, None, None]
-        year = 2 * math.pi * ((held if longest < YEAR else time).double() / YEAR % 1).float()[:, None, None]
+        date = held if longest < YEAR else time
+        year = 2 * math.pi * (date.double() / YEAR % 1).float()[:, None, None]
         local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
         daily = [self.lat.cos() * wave(k * local) for k in (1, 2) for wave in (torch.sin, torch.cos)]
         sun = self.lat.sin() * tilt.sin() - self.lat.cos() * tilt.cos() * local.cos()  # cosine of the zenith angle
@@ -505,7 +511,7 @@ class Forecaster(nn.Module):
     """Normalises, steps and rolls out."""
 
     record: Record  # how it was trained
-    identity = ""  # a digest of the weights that it was loaded with
+    path = identity = ""  # the checkpoint that it was loaded from, and a digest of the weights there
 
     def __init__(self, design: Design, grid: Grid, channels: Sequence[Channel], statics: Sequence[Channel]) -> None:
         super().__init__()
@@ -526,7 +532,7 @@ class Forecaster(nn.Module):
         self.static = nn.Buffer(torch.zeros(len(statics), *grid.shape))
         self.holes = nn.Buffer(torch.zeros(len(channels), *grid.shape, dtype=torch.bool)) if design.masked else None
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
-        self.seen = table(np.array([channel in self.inputs for channel in channels])[:, None, None])
+        self.is_input = constant(np.array([channel in self.inputs for channel in channels])[:, None, None])
         self.precision = torch.float32  # of the backbone's products
 
     @property
@@ -542,8 +548,13 @@ class Forecaster(nn.Module):
     def device(self) -> torch.device:
         return self.std.device
 
+    @property
+    def tokens(self) -> list[int]:
+        """The number of tokens in each layer."""
+        return [math.prod(module.shape) for module in self.modules() if isinstance(module, Windows)]
+
     def passes(self, steps: int) -> int:
-        """How often the network runs in a rollout of so many 6-hour steps."""
+        """The forward passes in a rollout of so many 6-hour steps."""
         return math.ceil(steps / self.design.frames)
 
     def size(self) -> int:
@@ -551,56 +562,98 @@ class Forecaster(nn.Module):
 
     def train(self, mode: bool = True) -> "Forecaster":
         super().train(mode)
-        self.backbone.train(mode or self.design.dropout_ensemble)  # which drifts cold without its dropout
+        self.backbone.train(mode or self.design.dropout_ensemble)  # without its dropout, that has a cold bias
         return self
 
     def forward(self, time: Tensor, noise: Tensor | None, *frames: Tensor) -> Tensor:
         """The next K frames, (B, K, C, H, W), from `history` frames of (B, C, H, W). The last is at `time` (B,)."""
         if self.design.output_only:  # those channels are always at their mean, so their change is their amount
-            frames = tuple(frame.where(self.seen, self.mean[: len(self.channels)]) for frame in frames)
+            frames = tuple(frame.where(self.is_input, self.mean[: len(self.channels)]) for frame in frames)
         typical = self.change.view(self.design.frames, -1, 1, 1)  # (K, C, 1, 1)
         static = self.static.expand(len(time), -1, -1, -1)
         inputs = [(torch.cat([frame, static], 1) - self.mean) / self.std for frame in frames]  # (B, C + S, H, W)
-        if self.design.tendencies:  # each older frame gives way to the change from it to the next
+        if self.design.tendencies:  # each older frame is replaced by the change from it to the next
             for maps, (older, newer) in zip(inputs, itertools.pairwise(frames), strict=False):
                 maps[:, : len(self.channels)] = (newer - older) / typical[0]
-        clock = self.clock(time if self.design.published else time + STEP)
+        clock = self.clock(time if self.design.published else time + STEP)  # the paper has the target's time
         stacked = torch.cat([*inputs, clock], 1)  # (B, inputs, H, W)
+        if self.design.masked:  # a hole gets its channel's mean
+            stacked = stacked.nan_to_num()
         half = self.precision != torch.float32
         with torch.autocast(time.device.type, self.precision, cache_enabled=False) if half else nullcontext():
-            change = self.backbone(stacked.nan_to_num() if self.design.masked else stacked, noise)  # (B, K x C, H, W)
-        unit = typical if self.design.scaled_head else self.scale * (typical / typical[0])  # it grows with the lead
+            change = self.backbone(stacked, noise)  # (B, K x C, H, W)
+        if self.design.scaled_head:  # an output of 1 is a typical change over that lead
+            unit = typical
+        else:  # as in the paper, it is one standard deviation at 6 hours; later frames' units grow as the change does
+            unit = self.scale * (typical / typical[0])
         return frames[-1][:, None] + change.float().unflatten(1, typical.shape[:2]) * unit
 
-    def rollout(self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = ()) -> Iterator[Tensor]:
+    def rollout(
+        self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = (), recompute: bool | None = None
+    ) -> Iterator[Tensor]:
         """Yield `steps` frames of (B, C, H, W) that follow `past` (B, T, C, H, W), whose last frame is at `time`.
 
-        In training, each pass of a longer rollout is recomputed in the backward pass, so that only one
-        pass's activations are alive at a time.
+        An ensemble's noise comes from a seed for each sample, or else from torch's generator. With `recompute`, the
+        default in training, the backward pass runs each forward pass again, and so holds the activations of only one.
         """
-        frames, noises = list(past[:, -self.history :].unbind(1)), self.noises(len(past), seeds)
-        recompute = steps > self.design.frames and torch.is_grad_enabled()
+        if recompute is None:
+            recompute = self.training and self.passes(steps) > 1
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds] or [torch.default_generator] * len(past)
+        frames = list(past[:, -self.history :].unbind(1))
         for step in range(0, steps, self.design.frames):
-            inputs = time + STEP * step, next(noises), *frames
-            new = (checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)).unbind(1)
+            inputs = time + STEP * step, self.draw_noise(generators), *frames
+            output = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
+            new = output.unbind(1)
             frames = [*frames, *new][-self.history :]
             yield from new[: steps - step]
 
-    def noises(self, batch: int, seeds: Sequence[int]) -> Iterator[Tensor | None]:
-        """An ensemble's (B, noise) for each pass: from a seed for each member, or else from torch's generator."""
-        generators: list[Any] = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * batch
-        while self.design.noise:
-            noise = torch.stack([torch.randn(self.design.noise, generator=g) for g in generators])
-            yield noise.to(self.device, non_blocking=True)
-        yield from itertools.repeat(None)
+    def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor | None:
+        """An ensemble's (B, noise) for one forward pass."""
+        if not self.design.noise:
+            return None
+        noise = torch.stack([torch.randn(self.design.noise, generator=generator) for generator in generators])
+        return noise.to(self.device, non_blocking=True)
 
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
 
-    def place(self, device: torch.device, precision: str | torch.dtype | None = None) -> "Forecaster":
-        """Like `to`, but only the products' weights take the precision."""
+    def floor(self) -> Tensor:
+        """The lowest value of a forecast, as (C, 1, 1): 0 for rain and humidity, and no limit for the rest."""
+        lowest = torch.tensor([0.0 if channel.name in NEVER_NEGATIVE else -math.inf for channel in self.channels])
+        return lowest.to(self.device, non_blocking=True)[:, None, None]
+
+    def place(self, device: torch.device, precision: Precision = None) -> "Forecaster":
+        """Like `to`, but only the weights of matrix products and convolutions take the precision."""
         self.precision = self.design.precision_on(device, precision)
-        return cast_products(self, device, self.precision)
+        for module in self.modules():
+            if isinstance(module, hardware.PRODUCTS):
+                module.to(device, self.precision)
+        return self.to(device)
+
+    def shallow_copy(self) -> "Forecaster":
+        """A copy that shares the weights' memory, and can be placed without changing this one."""
+        shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in self.parameters()}
+        return copy.deepcopy(self, shared)
+
+    def maybe_compile(self, asked: bool | None, passes: float, batch: int) -> bool:
+        """Compile if asked or, by default, if so many passes on a GPU save over a minute. Returns whether it did."""
+        if asked is None:  # a layer saves seconds of memory traffic or, if it is small, of kernel launches
+            saving = sum(max(4e-11 * batch * tokens * self.design.dim, 2e-4) for tokens in self.tokens)
+            asked = self.device.type == "cuda" and passes * saving > 60
+        if not (asked and hardware.can_compile(self.device)):
+            return False
+        self.compile_layers()
+        return True
+
+    def compile_layers(self, **options: Any) -> None:
+        """Layers of one shape share their code, and drop path stays outside it."""
+        torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
+        for block in self.blocks:
+            for layer in block.layers:
+                layer.compile(dynamic=False, **options)
+
+
+# ---- Ensemble members
 
 
 def roll_members(
@@ -608,19 +661,95 @@ def roll_members(
 ) -> Iterator[Tensor]:
     """`rollout`, but where dropout makes the members, each runs alone: drop path skips a layer for a whole batch."""
     if not model.design.dropout_ensemble:
-        return model.rollout(past, time, steps, seeds)
+        yield from model.rollout(past, time, steps, seeds)
+        return
+    members = [model.rollout(past[i, None], time[i, None], steps) for i in range(len(past))]
+    for step in range(steps):
+        frames = []
+        for i, member in enumerate(members):
+            with hardware.seeded(seed_from(seeds[i], step), past.device) if seeds else nullcontext():
+                frames.append(next(member))
+        yield torch.cat(frames)
 
-    def member(i: int) -> Iterator[Tensor]:
-        frames = model.rollout(past[i, None], time[i, None], steps)
-        for step in range(steps):
-            with seeded(seed_from(seeds[i], step), past.device) if seeds else nullcontext():
-                frame = next(frames)
-            yield frame
 
-    return map(torch.cat, zip(*map(member, range(len(past))), strict=True))
+def forecast_members(
+    model: Forecaster, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int
+) -> Iterator[Tensor]:
+    """The forecast that is written and scored: (B, members, C, H, W) at each step, with its holes and its floor.
+
+    A member depends on the seed, its start and its number, and not on the others.
+    """
+    past, floor, groups = model.with_holes(past), model.floor(), []
+    for first in range(0, members, MEMBERS_AT_ONCE):
+        numbers = range(first, min(first + MEMBERS_AT_ONCE, members))
+        seeds = [seed_from(seed, int(start) % 2**32, number) for start in starts for number in numbers]
+        time = torch.tensor(starts.repeat(len(numbers)), device=past.device)
+        copies = past[:, None].expand(-1, len(numbers), *past.shape[1:]).flatten(0, 1)
+        groups.append(roll_members(model, copies, time, steps, seeds))
+    for _ in range(steps):
+        frames = torch.cat([next(group).unflatten(0, (len(past), -1)) for group in groups], 1)
+        yield model.with_holes(frames).clamp_(min=floor)
+
+
+def ensemble_size(models: Iterable[Forecaster], asked: int | None) -> int:
+    if any(model.design.is_ensemble for model in models):
+        return asked or 8
+    if asked and asked > 1:
+        raise UserError("--members needs an ensemble model; make one with train.py --init-from RUN --ensemble 2")
+    return 1
+
+
+def check_members_fit(
+    models: Sequence[Forecaster], members: int, starts: int, advice: str, scored: bool = False
+) -> None:
+    """Refuse an ensemble that may not fit on the models' device. A test holds this estimate to what is measured."""
+    if members == 1:
+        return
+    need = 0
+    for model in models:
+        design, points = model.design, math.prod(model.grid.shape)
+        frame, inputs = 4 * points * len(model.channels), 4 * points * model.backbone.embed.in_channels  # bytes
+        features = design.dim * (16 * max(model.tokens, default=0) + 6 * points // design.patch**2)
+        running = 3 * inputs + 3 * design.frames * frame + features * model.precision.itemsize
+        waiting = frame * (model.history + 2 * design.frames + (15 if scored else 10))
+        count = members if design.is_ensemble else 1
+        at_once = 1 if design.dropout_ensemble else min(count, MEMBERS_AT_ONCE)
+        need += sum(weight.nbytes for weight in model.parameters()) + starts * (count * waiting + at_once * running)
+    hardware.check_fits(need, models[0].device, f"{members:,} members", advice)
 
 
 # ---- Checkpoints
+
+
+@torch.no_grad()
+def probe(model: Forecaster) -> list[float]:
+    """Some outputs that tell what today's code computes for this model. Its checkpoint keeps them, to compare.
+
+    They come from a narrow copy with fixed random weights and inputs, in float32 on the CPU. So they take little time
+    at any size, and do not depend on the device or the precision. The list is empty if that copy cannot run.
+    """
+
+    def fixed(name: str, *shape: int) -> Tensor:  # numpy promises that RandomState's numbers will never change
+        return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)).float()
+
+    design = replace(model.design, dim=64, heads=4) if model.design.dim > 64 else model.design
+    try:
+        with hardware.exact_float32():
+            narrow = Forecaster(design, model.grid, model.channels, model.statics)
+            narrow.backbone.eval()
+            for name, weight in narrow.state_dict(keep_vars=True).items():
+                values = fixed(name, weight.numel()).view_as(weight)
+                if isinstance(weight, nn.Parameter):  # scaled, so that each layer matters and none saturates
+                    weight.copy_(values * math.sqrt(3 / max(3, math.prod(weight.shape[1:]))))
+                else:  # a statistic, which must be positive
+                    weight.copy_(1 + values / 2)
+            shape, (rows, columns) = (model.history, 1, len(model.channels)), model.grid.shape
+            frames = fixed("rows", *shape, rows, 1) + fixed("columns", *shape, 1, columns)  # (T, 1, C, H, W)
+            output = narrow(torch.tensor([400_002]), fixed("noise", 1, design.noise), *frames).flatten()
+    except Exception as error:  # such as a fork's kernel for GPUs alone, which must not stop a save
+        print(f"changes to this model's code cannot be detected, as a copy fails on the CPU: {first_line(error)}")
+        return []
+    return output[np.random.RandomState(0).randint(len(output), size=256)].tolist()
 
 
 def save(model: Forecaster, path: Path, private: bool = False, **extra: Any) -> None:
@@ -634,46 +763,48 @@ def save(model: Forecaster, path: Path, private: bool = False, **extra: Any) -> 
         longitude=model.grid.lon.tolist(),
         info=(model.record if private else model.record.shareable()).to_plain(),
         weights=model.state_dict(),
+        at_default=at_default(model.design, model.record),  # code that lacks these fields may ignore them
+        probe=probe(model),
     )
     with atomic(path) as partial:
         torch.save(contents | extra, partial)
 
 
-def read_checkpoint(path: str | Path, verify: bool = True) -> dict[str, Any]:
-    """The contents of a checkpoint file, or of a run folder's model.pt. Without `verify`, no tensor is read yet."""
-    file = Path(path, "model.pt") if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise UserError(f"there is no checkpoint at {file}; name a run folder or its model.pt")
-    try:
-        with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
-            if verify and archive.testzip():  # torch writes checksums, but does not read them
-                raise ValueError("a checksum fails")
-            checksums = [entry.CRC for entry in archive.infolist() if "/data/" in entry.filename]  # of the tensors
-            contents = dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
-            if not is_at(stream.fileno(), file):  # a live run has just saved, and torch opens the file twice
-                return read_checkpoint(path, verify)
-        version = contents["format"]
-    except DAMAGE as error:
-        raise UserError(f"{file} is damaged, or is not a nanoOtter checkpoint; copy it again") from error
-    if version not in range(1, CHECKPOINT_FORMAT + 1):
-        raise UserError(f"{file} has checkpoint format {version}; update nanoOtter to read it")
-    known = {field.name for field in fields(Design) + fields(Record)} | set(BACKBONES)
-    if unknown := {*contents["design"], *contents["info"], contents["design"]["arch"]} - known:
-        raise UserError(f"{file} has {', '.join(sorted(unknown))}, from a newer release or a fork; update nanoOtter")
-    return contents | dict(identity=hashlib.sha256(repr(checksums).encode()).hexdigest()[:16])
-
-
-def read_record(path: str | Path) -> Record:
-    return Record.from_plain(read_checkpoint(path, verify=False)["info"])
-
-
-def load(path: str | Path) -> Forecaster:
-    """A saved forecaster, on the CPU and in evaluation mode."""
+def load(path: str | Path, allow_changed_code: bool = False) -> Forecaster:
+    """A saved forecaster, on the CPU and in evaluation mode. It is refused if the code no longer gives its output."""
     saved = read_checkpoint(path)
+    design = Design(**known_fields(Design, saved["design"], saved, path))
+    if design.arch not in BACKBONES:
+        raise UserError(f"{path} has --arch {design.arch}, from a newer release or a fork; update nanoOtter")
     grid = Grid(np.array(saved["latitude"]), np.array(saved["longitude"]))
     channels, statics = ([Channel(**channel) for channel in saved[key]] for key in ("channels", "statics"))
-    with torch.device("meta"):  # skips drawing weights that are about to be replaced
-        model = Forecaster(Design(**saved["design"]), grid, channels, statics)
+    with hardware.SkipInit():
+        model = Forecaster(design, grid, channels, statics)
+    shapes = [{name: x.shape for name, x in weights.items()} for weights in (model.state_dict(), saved["weights"])]
+    if shapes[0] != shapes[1]:
+        raise UserError(f"the weights of {path} do not fit today's model.py; {runs.own_code_advice(path)}")
     model.load_state_dict(saved["weights"], assign=True)
-    model.record, model.identity = Record.from_plain(saved["info"]), saved["identity"]
+    model.record, model.path, model.identity = Record.from_plain(saved["info"]), abspath(path), saved["identity"]
+    for name in saved["design"].keys() - vars(design).keys():  # a fork's field, at its default, and so its flag
+        model.record.settings.pop(name, None)
+    if then := saved.get("probe"):  # checkpoints before 0.4.0 have none
+        now = probe(model)
+        if not now or not np.allclose(now, then, rtol=0, atol=1e-4 * np.abs(then).max(), equal_nan=True):
+            changed = f"the model's code has changed since {path} was saved, and now gives other forecasts"
+            if not allow_changed_code:
+                raise UserError(f"{changed}; {runs.own_code_advice(path)}")
+            print(changed)
     return model.eval()
+
+
+def place_from_file(model: Forecaster, device: Device, precision: Precision) -> Forecaster:
+    """`model.place`, with less memory: each large weight is read alone from its file, and let go once it is rounded."""
+    device = hardware.pick_device(device)
+    precision = model.design.precision_on(device, precision)
+    for name, module in model.named_modules():
+        if precision != torch.float32 and isinstance(module, hardware.PRODUCTS) and module.weight.numel() > 2**22:
+            saved = read_checkpoint(model.path, verify=False)
+            if saved["identity"] == model.identity:  # a live run may have saved since
+                module.weight.data = saved["weights"][f"{name}.weight"]
+                module.to(device, precision)
+    return model.place(device, precision)

@@ -10,7 +10,8 @@ and decay. It differs in four ways:
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,8 +45,9 @@ def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
     x = torch.div(x, norm, out=torch.empty_like(x, dtype=dtype))
     tall = x.size(1) > x.size(2)
     x = x.mT if tall else x  # so that the Gram matrix is the smaller one
-    oblong = x.size(2) > 2 * x.size(1)
-    for steps in GRAM_STEPS[dtype] if oblong and dtype in GRAM_STEPS else [1] * STEPS:
+    on_gram = x.size(2) > 2 * x.size(1) and dtype in GRAM_STEPS  # it pays for an oblong matrix
+    schedule = GRAM_STEPS[dtype] if on_gram else (1,) * STEPS
+    for steps in schedule:
         x = newton_schulz(x, steps)
     return x.mT if tall else x
 
@@ -77,6 +79,9 @@ class Muon(torch.optim.Optimizer):
         if any(weight.ndim < 2 for group in self.param_groups for weight in group["params"]):
             raise ValueError("Muon takes matrices and convolutions; give gains and biases to AdamW")
 
+    def __getstate__(self) -> dict[str, Any]:  # torch copies and pickles only the groups and the state
+        return super().__getstate__() | dict(dtype=self.dtype)
+
     def nesterov(self, weights: list[Tensor], momentum: float) -> Tensor:
         """The weights' directions, stacked. In half precision they are bfloat16: float16 would underflow."""
         dtype = torch.float32 if self.dtype == torch.float32 else torch.bfloat16
@@ -90,8 +95,16 @@ class Muon(torch.optim.Optimizer):
             torch.add(weight.grad, state["momentum"], alpha=momentum / (1 - momentum), out=direction)
         return directions
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.update()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def update(self) -> None:
         for group in self.param_groups:
             for weights in same_shape_batches([w for w in group["params"] if w.grad is not None]):
                 rows, cols = weights[0].size(0) // group["split"], weights[0][0].numel()

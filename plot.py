@@ -20,14 +20,14 @@ import numpy as np
 import xarray as xr
 
 from formats.files import file_format, is_zarr
-from formats.made import Made, is_made
-from model import read_record
+from formats.forecast_files import ForecastFiles, holds_forecasts
 from support.cli import Parser, command, lead_hours
 from support.errors import UserError, needs_extra
 from support.files import atomic, in_turn
 from support.grids import REGIONS, parse_region
+from support.record import read_record
 from support.variables import marked
-from workflow.drawing import Picture, legend, logarithmic, panels
+from workflow.drawing import Picture, logarithmic, panels, with_legend
 from workflow.score_pictures import ScorePictures
 from workflow.weather_pictures import WeatherMaps, meteograms
 
@@ -54,8 +54,7 @@ def training(runs: Sequence[Path]) -> Any:
     losses.set(xlabel="step", ylabel="weighted error (standard deviations)")
     logarithmic(losses, "y")
     rates.set(xlabel="step", ylabel="rate")
-    legend(figure)
-    return figure
+    return with_legend(figure)
 
 
 def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
@@ -70,9 +69,9 @@ def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
             if "rmse_by_start" in dataset:
                 yield from ScorePictures(xr.decode_cf(dataset), box, args.lead_hours, args.vars)
                 return
-    if not path.exists() or not is_made(path):
+    if not path.exists() or not holds_forecasts(path):
         raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast")
-    yield from WeatherMaps(Made(path), box, args.lead_hours, args.vars, args.start)
+    yield from WeatherMaps(ForecastFiles(path), box, args.lead_hours, args.vars, args.start)
 
 
 def save(picture: Any, path: Path, suffix: str) -> None:

@@ -26,15 +26,15 @@ from formats.choosing import usable
 from formats.files import open_zarr
 from formats.frames import Reader
 from model import Design, Forecaster, roll_members, save
+from support import runs
 from support.cli import Parser, command
 from support.errors import UserError, attempt, first_line, listed, needs_extra
 from support.files import locked
 from support.grids import Grid
-from support.hardware import pick_precision
+from support.hardware import SkipInit, pick_precision
 from support.periods import STEP, Period, Periods, dates, hours
 from support.record import Record
 from support.variables import OTTER_STATICS, Channel, named_channels
-from workflow import runs
 from workflow.analysis import Initial, initial_frames
 
 NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
@@ -137,11 +137,9 @@ def their_name(name: str, depths: Sequence[int]) -> str:
     return ".".join([blocks[int(rest[0])], THEIR_NAMES[layer], THEIR_NAMES[part], rest[-1]])
 
 
-def their_places(channels: Sequence[Channel]) -> list[int]:
+def their_order(channels: Sequence[Channel]) -> list[int]:
     """Where they have each channel: sorted as text, so level 1000 follows 100."""
-    names = [
-        channel.name if channel.level is None else f"{channel.name}/level_{channel.level:g}" for channel in channels
-    ]
+    names = [name if level is None else f"{name}/level_{level:g}" for name, level, _ in channels]
     return [sorted(names).index(name) for name in names]
 
 
@@ -149,16 +147,13 @@ def read_weights(repository: Repository, model: Forecaster) -> dict[str, Tensor]
     weights = {}
     for name in model.backbone.state_dict():
         theirs = their_name(name, model.design.depths)
-        weights[name] = (
-            torch.cat([repository.take(theirs.format(x)) for x in "qkv"]) if "qkv" in name else repository.take(theirs)
-        )
+        parts = [theirs.format(x) for x in "qkv"] if "qkv" in name else [theirs]
+        weights[name] = torch.cat([repository.take(part) for part in parts])
     if extra := [name for name in repository.shapes if not name.endswith("freq_cis")]:  # that is RoPE's table, as ours
         raise UserError(f"{repository.folder} has tensors that nanoOtter has no place for: {listed(extra)}")
 
-    places, outputs = their_places(CHANNELS + STATICS), their_places(CHANNELS)
-    inputs = [
-        frame * len(places) + place for frame in reversed(range(model.history)) for place in places
-    ]  # newest first
+    order, outputs = their_order(CHANNELS + STATICS), their_order(CHANNELS)
+    inputs = [frame * len(order) + i for frame in reversed(range(model.history)) for i in order]  # newest first
     width = weights["embed.weight"].size(1)
     if width - len(inputs) - model.clock.size not in (0, len(CHANNELS)) or len(weights["head.bias"]) != len(CHANNELS):
         raise UserError(f"{repository.folder} has {width} inputs and {len(weights['head.bias'])} outputs, not Otter's")
@@ -174,10 +169,10 @@ def read_weights(repository: Repository, model: Forecaster) -> dict[str, Tensor]
 
 
 def read_statistic(file: xr.Dataset) -> Tensor:
-    values = [
-        (file[c.name].sel(level=c.level) if c.level else file[c.name]).item() * (1000 if c.name in IN_THOUSANDS else 1)
-        for c in CHANNELS + STATICS
-    ]
+    values = []
+    for name, level, _ in CHANNELS + STATICS:
+        value = file[name].sel(level=level) if level else file[name]
+        values.append(value.item() * (1000 if name in IN_THOUSANDS else 1))
     return torch.tensor(values).view(-1, 1, 1)
 
 
@@ -202,7 +197,7 @@ def new_record(repository: Repository, design: Design, store: str, source: dict[
     years = Period.parse(f"{min(start, '1979-01-01')}:{end}")  # a fine-tuned model's config gives only its last stage
     val, test = (None if years.overlaps(year) else year for year in map(Period.parse, ("2021", "2020")))
     flags = {name: value for name, value in vars(design).items() if hasattr(train.Settings, name)}
-    settings = runs.kept(train.Settings(**flags, recipe="paper", ensemble=2 if design.dropout_ensemble else 1))
+    settings = train.Settings(**flags, ensemble=2 if design.dropout_ensemble else 1).recorded()
     return Record(store, "", False, Periods(years, val, test), [years], settings, settings, steps=0, source=source)
 
 
@@ -227,15 +222,14 @@ def forecast_from(model: Forecaster, initial: Initial, steps: int) -> np.ndarray
 def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
     """Of (C, H, W) values, in standard deviations."""
     error = torch.from_numpy(difference) / model.scale[columns]
-    return train.mse(error[None, None], torch.from_numpy(model.grid.area())).mean().sqrt().item()
+    return (error.square() * torch.from_numpy(model.grid.area())).mean().sqrt().item()
 
 
 def repeat_reference(model: Forecaster, file: Path, era5: Sequence[str]) -> Check:
     def read() -> xr.Dataset:
         reference = xr.decode_cf(open_zarr(str(file)), decode_timedelta=True)
-        reference = reference.isel(time=0, realization=0, missing_dims="ignore").sel(
-            prediction_timedelta=np.timedelta64(24, "h")
-        )
+        reference = reference.isel(time=0, realization=0, missing_dims="ignore")
+        reference = reference.sel(prediction_timedelta=np.timedelta64(24, "h"))
         return reference.sortby(["latitude", "longitude"]).transpose(..., "latitude", "longitude").load()
 
     reference, maps = attempt(str(file), read), {}
@@ -321,20 +315,17 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     out = args.out or runs.RUNS / Path(args.name.split("@")[0]).resolve().name
     with locked(out):
-        if any(file.name != "settings.json" for file in out.glob("[!.]*")):  # the rest is what a killed import leaves
+        if {*out.glob("[!.]*")} - {out / "settings.json", *runs.code_copies(out)}:  # a killed import leaves those
             raise UserError(f"{out} already holds a run; use it, or choose another --out")
         folder, source = locate(args.name)
         repository = Repository(folder)
         design = read_design(repository)
-        grid = Grid.regular(
-            repository.setting("model.data_grid_num_lon", 240), repository.setting("model.data_grid_num_lat", 121)
-        )
-        with torch.device("meta"):
+        columns = repository.setting("model.data_grid_num_lon", 240)
+        grid = Grid.regular(columns, repository.setting("model.data_grid_num_lat", 121))
+        with SkipInit():
             model = Forecaster(design, grid, CHANNELS, STATICS).eval()
         stats = repository.setting("model.stats_name", "era5_240x121")
-        state = {
-            name: read_statistic(downloads.statistics(f"{stats}_{name}.nc", args.stats)) for name in ("mean", "std")
-        }
+        state = {x: read_statistic(downloads.statistics(f"{stats}_{x}.nc", args.stats)) for x in ("mean", "std")}
         state |= dict(static=read_static(args.era5, grid), change=torch.ones(len(CHANNELS), 1, 1))
         state |= {f"backbone.{name}": weight for name, weight in read_weights(repository, model).items()}
         model.load_state_dict(state, assign=True)
@@ -346,7 +337,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             prove(model, repeat_reference(model, reference, args.era5))
         else:
             prove(model, beat_persistence(model, args.era5))
-        runs.describe(model, out)
+        runs.describe(out, model.record, vars(model.design), model.size())
         save(model, out / "model.pt")
     print(f"saved {out / 'model.pt'}")
 

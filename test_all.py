@@ -532,7 +532,9 @@ def test_baselines_equal_xarray(store, capsys):
 
 
 def test_spread_and_skill_agree_for_a_calibrated_ensemble():
-    scorer = evaluate.Scorer(GRID, [Channel("x", None, "1")], ["m"], [1], 12 * np.arange(200), torch.device("cpu"))
+    store = store_of_values("store", 12 * np.arange(200), np.zeros((200, 1, *GRID.shape)))
+    evalset = evaluate.EvalSet(store, Period(0, 2400), store.channels, np.arange(200), leads=[1], history=1)
+    scorer = evaluate.Scorer(evalset, ["m"], torch.device("cpu"))
     draws = 3 * torch.randn(200, 4, 1, 17, 32)
     scorer.add(0, [draws[:, 1:]], draws[:, 0], torch.zeros(200, 1, 17, 32))
     scores = scorer.dataset().sel(region="global")

@@ -3,126 +3,132 @@
     python train.py                                    the paper's Base run; with no data, the demo
     python train.py --init-from RUN --rollout 4:12     rollout fine-tuning
     python train.py --resume --out RUN                 continue a run that was stopped
+    The defaults shown are Otter Base's. --recipe, --arch, --init-from and the demo change some: see train.py's tables.
 
-A step's samples, rate, horizon and random numbers follow from the seed and the step's number alone,
-so resuming needs only the weights and the optimisers' state. The defaults below are Otter Base's.
-Recipes, backbones and parents are tables of other defaults, and `merge` lays one over another.
+A sample is a model's input frames and the frames that follow them. A step's samples, rate, rollout length and random
+numbers follow from the seed and the step's number alone, so resuming needs only the weights and the optimisers' state.
+The model that a run starts from is its parent. The parent, its own parent and so on are the run's ancestors.
 """
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, Design, Forecaster, load, roll_members
+from model import BACKBONES, YEAR, Design, Forecaster, load, roll_members, save
 from muon import Muon
-from support import cli, hardware, processes
-from support.cli import CHANCE, COUNT, REAL, SHARE, WHOLE, as_typed, flag_group, number
+from support import cli, hardware, processes, runs
+from support.cli import CHANCE, COUNT, REAL, SHARE, WHOLE, Flags, as_typed, flag_group, number
 from support.errors import UserError
-from support.grids import parse_region, weights_in
+from support.grids import Grid, parse_region, weights_in
+from support.log import Log
+from support.periods import STEP, Period, Periods, longest_clear, span, spread, within
 from support.processes import RANK, WORLD
-from support.variables import Channel, is_named
-from workflow import lineage, runs, toy
-from workflow.building import LESS_MEMORY, build
-from workflow.placing import speed_up, twin
-from workflow.progress import reporting
+from support.record import Record, read_checkpoint
+from support.variables import Channel, is_accumulated, is_named, marked
 
-# ---- The flags
+# ---- The flags. A flag's type is its annotation; `type=` only narrows its range.
 
 run, one_step, schedule, tuning, network = map(flag_group, ("run", "one step", "schedule", "fine-tuning", "model"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    data: str | None = run(None, f"the store (a parent's, else {DEFAULT_STORE}, else the demo)", metavar="STORE")
+    data: str | None = run(None, f"the store (default: the parent's, or {DEFAULT_STORE}, or the demo)", metavar="STORE")
     train: str | None = run(None, "training period, such as 1979:2019 or 2025-12-01:2026-01-24", metavar="P")
     val: str | None = run(None, "validation period", metavar="P")
-    out: str = run("", "the run's folder (a new one in runs/)", metavar="RUN")
+    out: str = run("", "the run's folder (default: a new one in runs/)", metavar="RUN")
     resume: bool = run(False, "continue the run in --out, or start it if there is none")
-    save_every: int | None = run(None, "steps between saves, besides every 25 minutes", type=COUNT)
-    val_every: int | None = run(None, "steps between validations (a fifth of the run, at most 1000)", type=COUNT)
-    seed: int = run(0, "seeds the weights, the order of samples and dropout (0)", type=number(int, 0, 2**63 - 1))
+    save_every: int | None = run(None, "steps between saves, besides one every 25 minutes", type=COUNT)
+    val_every: int | None = run(None, "steps between validations (default: a fifth of the run, up to 1000)", type=COUNT)
+    seed: int = run(0, "seeds the weights, the order of samples and dropout", type=number(int, 0, 2**63 - 1))
 
-    device: str | None = one_step(None, "cpu, cuda or cuda:N (cuda if there is one)", metavar="D")
-    precision: str | None = one_step(None, "of the backbone (half, where it is native)", choices=hardware.PRECISIONS)
-    compile: bool | None = one_step(None, "use torch.compile (on a GPU, if the run repays it)")
+    device: str | None = one_step(None, "cpu, cuda or cuda:N (default: cuda if there is one)", metavar="D")
+    precision: str | None = one_step(None, "of the backbone (default: the fastest)", choices=hardware.PRECISIONS)
+    compile: bool | None = one_step(None, "use torch.compile (default: on a GPU, if that saves time)")
     low_memory: bool = one_step(False, "recompute activations, and by default split a step into single samples")
-    batch_size: int = one_step(4, "samples in one forward pass", type=COUNT)
-    accum: int = one_step(4, "forward passes in one optimiser step", type=COUNT)
+    batch_size: int = one_step(4, "samples in one micro-batch", type=COUNT)
+    accum: int = one_step(4, "micro-batches in one optimiser step", type=COUNT)
     optimizer: str = one_step("muon", "muon-all takes the convolutions too", choices=("muon", "muon-all", "adamw"))
     dropout: float = one_step(Design.dropout, "on the feed-forward hidden values and attention's output", type=CHANCE)
     drop_path: float = one_step(Design.drop_path, "chance of skipping a layer; in FuXi, the last one", type=CHANCE)
 
-    epochs: float = schedule(20, "length in passes over the training period", type=COUNT)
+    epochs: int = schedule(20, "length of the run", type=COUNT)
     steps: int | None = schedule(None, "length in optimiser steps, instead of --epochs", type=COUNT)
     lr: float = schedule(2e-4, "peak learning rate", type=REAL)
-    warmup: int | None = schedule(None, "warm-up steps (500, or a tenth of a shorter run)", type=WHOLE)
-    final_lr: float = schedule(0.01, "the share of --lr at which the schedule ends", type=SHARE)
-    cooldown: float = schedule(0.0, "no cosine: hold the rate, then lower it over this share of the run", type=SHARE)
+    warmup: int | None = schedule(None, "warm-up steps (default: a tenth of the run, up to 500)", type=WHOLE)
+    final_lr: float = schedule(0.01, "the last learning rate, as a share of --lr", type=SHARE)
+    cooldown: float = schedule(0.0, "hold the rate, then lower it over this share of the run; 0 is cosine", type=SHARE)
     weight_decay: float = schedule(0.1, "decoupled, on every weight", type=REAL)
     clip: float = schedule(10.0, "largest gradient norm", type=number(float, 1e-6))
     loss: str = schedule("rmse", "rmse, l1, mse, or a name that you add to LOSSES", metavar="NAME")
-    loss_weights: tuple[str, ...] = schedule((), "a variable's total, such as msl=1", nargs="+", type=cli.loss_weight)
+    loss_weights: tuple[str, ...] = schedule((), "a variable's total weight, such as msl=1", type=cli.loss_weight)
 
-    init_from: str | None = tuning(None, "start from this model, with its store and design", metavar="CHECKPOINT")
-    rollout: tuple[int, int] = tuning((1, 1), "MIN:MAX; train on rollouts that grow so long", type=cli.rollout_range)
-    region: tuple[str, ...] = tuning((), "S N W E; give this box half of the loss's weight", nargs="+", metavar="X")
-    ensemble: int = tuning(1, "train this many members on the fair CRPS", type=number(int, 2))
+    init_from: str | None = tuning(None, "fine-tune this model, with its store and architecture", metavar="CHECKPOINT")
+    rollout: tuple[int, int] = tuning((1, 1), "train on rollouts that grow from MIN to MAX steps", **cli.ROLLOUT)
+    region: tuple[str, ...] = tuning((), "S N W E; give this box half of the loss's weight", metavar="X")
+    ensemble: int = tuning(1, "train this many members, 2 or more, on the fair CRPS", type=number(int, 2))
 
-    recipe: str | None = network(None, "a set of defaults (paper; the demo uses tuned)", choices=("paper", "tuned"))
-    arch: str = network(Design.arch, "the backbone, which brings its own defaults", choices=BACKBONES)
+    recipe: str = network("paper", "a table of defaults; the demo's is tuned", choices=("paper", "tuned"))
+    arch: str = network(Design.arch, "the backbone, which has defaults of its own", choices=BACKBONES)
     dim: int = network(Design.dim, "width of a token", type=COUNT)
-    depths: tuple[int, ...] = network(Design.depths, "blocks per stage (1 4 1)", nargs="+", type=WHOLE)
+    depths: tuple[int, ...] = network(Design.depths, "blocks in each stage; 1 4 1 means 1 4 1 4 1", type=WHOLE)
     heads: int = network(Design.heads, "attention heads", type=COUNT)
-    window: int = network(Design.window, "side of a window, in tokens (from the grid; 15 on 240x121)", type=COUNT)
+    window: int = network(Design.window, "side of a window, in tokens; 0 picks it from the grid", type=WHOLE)
     patch: int = network(Design.patch, "side of a token, in grid points", type=COUNT)
     ffn: str = network(Design.ffn, "the feed-forward network", choices=("swiglu", "gelu"))
     position: str = network(Design.position, "absolute position features", choices=("fourier", "harmonics"))
     rope: bool = network(Design.rope, "rotary positions within windows")
     mask_poles: bool = network(Design.mask_poles, "stop shifted windows from joining the two poles")
-    clock: str = network(Design.clock, "how the model is told the time", choices=("fourier", "solar", "none"))
+    clock: str = network(Design.clock, "the time features", choices=("fourier", "solar", "none"))
     scaled_head: bool = network(Design.scaled_head, "start the head at zero, in units of the 6-hour change")
     tendencies: bool = network(Design.tendencies, "give the older frames as 6-hour changes")
     qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
-    frames: int = network(Design.frames, "6-hourly frames from one pass", type=cli.FRAMES, metavar="K")
-    noise: int = Design.noise
-    rollout_share: float = 1.0  # a student or a conversion rolls out only in this last share of its run
+    frames: int = network(Design.frames, "6-hourly frames from one forward pass", type=cli.FRAMES, metavar="K")
+
+    noise: int = Design.noise  # these two are not flags, and are set by the tables below
+    rollout_share: float = 1.0  # the last share of the run, which is on rollouts
 
     @classmethod
-    def merge(cls, *tables: dict[str, Any], typed: dict[str, Any]) -> Self:
-        """Each table overrides those before it, and what the user typed overrides them all."""
-        flags: dict[str, Any] = {}
-        for table in [*tables, typed]:
-            if "epochs" in table:
-                flags["steps"] = None  # unless this table has that too
-            flags |= {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
+    def resolve(cls, defaults: Flags, typed: Flags) -> Self:
+        """The flags that were typed; otherwise this kind of run's `defaults`; otherwise those declared above."""
+        flags = defaults | typed
+        flags |= {name: tuple(value) for name, value in flags.items() if isinstance(value, list)}
+        if "epochs" in typed:
+            flags["steps"] = typed.get("steps")
+        settings = cls(**flags)
+        if settings.loss not in LOSSES:
+            raise UserError(f"there is no --loss {settings.loss}; choose from {', '.join(LOSSES)}")
         if typed.get("low_memory") and not typed.keys() & {"batch_size", "accum"}:
-            flags |= dict(batch_size=1, accum=flags.get("batch_size", cls.batch_size) * flags.get("accum", cls.accum))
-        if flags.get("loss", cls.loss) not in LOSSES:
-            raise UserError(f"there is no --loss {flags['loss']}; choose from {', '.join(LOSSES)}")
-        flags["depths"] = BACKBONES[flags.get("arch", cls.arch)].stages(flags.get("depths", cls.depths))
-        return cls(**flags)
+            settings = replace(settings, batch_size=1, accum=settings.samples_per_step)
+        return replace(settings, depths=BACKBONES[settings.arch].stages(settings.depths))
 
     def design(self, parent: Design | None = None) -> Design:
         """What the model flags say. The design's other fields stay as a parent has them."""
         base = parent or Design()
         return replace(base, **{name: value for name, value in vars(self).items() if name in vars(base)})
 
+    def recorded(self) -> Flags:
+        """The settings that define a run, and go into its checkpoints."""
+        return {name: value for name, value in vars(self).items() if name not in FREE_ON_RESUME}
+
     @property
     def longest(self) -> int:
-        """The most frames that follow a sample's history."""
+        """Target frames in the longest sample."""
         return max(self.frames, self.rollout[1])
 
     @property
-    def ahead(self) -> int:
-        """Those that follow it in validation, and where samples are counted: a last stage is left aside."""
+    def targets(self) -> int:
+        """Target frames per sample, not counting a final rollout stage."""
         return self.longest if self.rollout_share == 1 else self.frames
 
     def first_rollout(self, steps: int) -> int:
@@ -133,28 +139,328 @@ class Settings:
         return self.batch_size * self.accum
 
     @property
-    def passes_per_step(self) -> int:
-        """How many forward passes each process makes. Together they keep the step's samples."""
+    def micro_batches(self) -> int:
+        """How many each process runs in one step. Together the processes have all of the step's samples."""
         if self.samples_per_step % WORLD:
             raise UserError(f"{WORLD} processes cannot share --batch-size x --accum = {self.samples_per_step} samples")
         share = self.samples_per_step // WORLD
         return share // math.gcd(share, self.batch_size)
 
 
+FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
+LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory, or a smaller model"
+
+
+# ---- The defaults of each kind of run. In `a | b`, b wins.
+
 TUNED = dict(
     clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
     optimizer="muon-all", cooldown=0.4, frames=2,
 )  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
-ROLLOUT = dict(epochs=1, batch_size=1, accum=1, warmup=0, final_lr=0.0)
-DEMO = dict(dim=48, steps=500, batch_size=4, accum=1, lr=1e-2)
-DEMO_ROLLOUT = dict(steps=80, lr=1e-3, val_every=1000)
-DEMO_WIDEST, DEMO_HEAD = 512, 16  # the widest network that is still a demo, and the width of one of its heads
-LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the steps between tries of a larger one
-UPDATE_ELEMENTS = 2**27  # weights whose float32 gradients are alive at once
+DEMO: Flags = dict(recipe="tuned", dim=48, steps=500, batch_size=4, accum=1, lr=1e-2)
+INHERITED = "recipe", "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
+
+
+def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
+    """For a new model. With a store and no flags there are none, which gives Otter Base."""
+    backbone = BACKBONES[typed.get("arch", Settings.arch)]
+    if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
+        raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
+    defaults = dict(backbone.defaults)
+    if typed.get("recipe", DEMO["recipe"] if demo else Settings.recipe) == "tuned":
+        defaults |= TUNED
+    if "ensemble" in typed:
+        defaults |= ENSEMBLE
+    if demo:
+        dim = (DEMO | typed)["dim"]
+        heads = max((n for n in range(1, dim // 16 + 1) if dim % (4 * n) == 0), default=1)  # each about 16 wide
+        defaults |= DEMO | dict(heads=heads) | backbone.demo
+    return defaults
+
+
+def fine_tuning_defaults(parent: Forecaster, store: Store, typed: Flags) -> Flags:
+    """For --init-from. `rate` is the peak learning rate of pretraining."""
+    rate = parent.record.pretraining["lr"]
+    defaults = inherited_flags(parent, store) | dict(epochs=1, lr=rate / 10)
+    if (members := typed.get("ensemble", parent.record.settings["ensemble"])) > 1:
+        defaults |= dict(ensemble=members, loss="crps", lr=rate / 5)
+        if not parent.design.dropout_ensemble:
+            defaults |= ENSEMBLE
+    if typed.get("frames", 1) > parent.design.frames:  # the model has much to learn, as a student has
+        period = parent.record.trained_on[0]  # a length in epochs keeps it from learning a short store by heart
+        epochs = max(1, round(0.6 * pretraining_samples(parent) * STEP / (period.last - period.first)))
+        defaults |= dict(epochs=epochs, lr=0.6 * rate, cooldown=1.0, weight_decay=0.01)
+        defaults |= dict(rollout=final_rollout(parent, typed["frames"]), rollout_share=0.1)
+    elif typed.get("rollout", Settings.rollout)[1] > 1:  # the paper's, which starts from pretraining's last rate
+        defaults |= dict(batch_size=1, accum=1, lr=rate / 100, warmup=0, final_lr=0.0)
+        if parent.record.synthetic:  # the demo
+            defaults |= dict(steps=80, lr=1e-3, val_every=1000)
+    return defaults
+
+
+def inherited_flags(parent: Forecaster, store: Store) -> Flags:
+    """A parent's architecture, how it was pretrained, and its loss weights for the variables in this store."""
+    design = {flag: value for flag, value in vars(parent.design).items() if hasattr(Settings, flag)}
+    pretraining = {flag: parent.record.pretraining[flag] for flag in INHERITED}
+    weights = parent.record.settings["loss_weights"]  # each is NAME=W
+    weights = [x for x in weights if any(is_named(channel.name, x.partition("=")[0]) for channel in store.channels)]
+    return design | pretraining | dict(loss_weights=weights)
+
+
+def pretraining_samples(model: Forecaster) -> float:
+    """How many samples its first ancestor trained on. Imports and early checkpoints give only epochs and dates."""
+    flags, period = model.record.pretraining, model.record.trained_on[0]
+    if flags["steps"]:
+        return flags["steps"] * flags["batch_size"] * flags["accum"]
+    return flags["epochs"] * (period.last - period.first) / STEP
+
+
+def final_rollout(parent: Forecaster, frames: int) -> tuple[int, int]:
+    """The rollouts that the parent trained on, or two forward passes if that is longer."""
+    shortest, longest = parent.record.settings["rollout"]
+    if parent.record.source and not parent.record.steps:  # imported weights are taken to have had the paper's
+        shortest, longest = 4, 12
+    return (shortest, longest) if longest >= 2 * frames else (2 * frames, 2 * frames)
+
+
+# ---- The periods
+
+
+def default_periods(
+    times: np.ndarray, train: Period | None = None, val: Period | None = None, validate: bool = True
+) -> Periods:
+    """The three periods of a store with these times. Those not given follow WeatherBench where they can.
+
+    With `train` alone, validation takes half of what follows it, unless `validate` is off.
+    """
+    past, year_2020, year_2021 = (Period.parse(text).part(times) for text in ("1979:2019", "2020", "2021"))
+    if not train:
+        if not val and past and year_2020 and year_2021:
+            return Periods(past, val=year_2021, test=year_2020)
+        if not val:  # 80%, 10% and 10%
+            first, second, third = np.split(times, [max(1, len(times) * 8 // 10), max(1, len(times) * 9 // 10)])
+            return Periods(Period.spanning(first), span(second), span(third))
+        usual = past if past and year_2020 else Period.spanning(times)
+        train = usual.part(times[times < val.first])
+        if not train:
+            raise UserError(f"nothing comes before --val {val} to train on; give --train")
+    if train.overlaps(val):
+        raise UserError(f"the training period {train} overlaps the validation period {val}")
+
+    later = times[times > max(period.last for period in (train, val) if period)]
+    if year_2020 and not year_2020.overlaps(train) and not year_2020.overlaps(val):
+        spare = year_2021 if year_2021 and not year_2021.overlaps(train) else span(later[later < year_2020.first])
+        return Periods(train, val or spare, year_2020)
+    if validate and not val:
+        return Periods(train, span(later[: len(later) // 2]), span(later[len(later) // 2 :]))
+    return Periods(train, val, span(later))
+
+
+def inherited_training_period(parent: Forecaster, times: np.ndarray, rollouts: bool) -> Period | None:
+    """What the store has of the parent's training period. As in the paper, rollouts take only the recent years."""
+    record, period = parent.record, parent.record.periods.train
+    recent = Period.parse("2009:2019" if parent.design.patch == 1 else "2007:2019")
+    if not record.settings["train"] and 0 <= period.first - recent.first < 365 * 24:  # undo the parent's own cut
+        longer = [old for old in record.trained_on if old.first < period.first and old.last == period.last]
+        period = longer[-1] if longer else period
+    train = period.part(times)
+    if train and rollouts and train.first < recent.first and train.last > recent.last - 24:
+        return Period(recent.first, train.last).part(times) or train
+    return train
+
+
+def inherited_periods(record: Record, times: np.ndarray, train: Period | None, val: Period | None) -> Periods:
+    """The periods of a run whose parent has this record. Without `train`, the store lacks the parent's training dates.
+
+    By default a run neither trains on an ancestor's test dates, nor validates or tests on its training dates.
+    """
+    used = [*record.trained_on, *record.test_periods]
+
+    def clear_of(barred: Sequence[Period], period: Period | None) -> Period | None:
+        return period and span(longest_clear(times[period.holds(times)], barred))
+
+    if not train:
+        allowed, unused = longest_clear(times, record.test_periods), longest_clear(times, used)
+        if not len(allowed):
+            raise UserError("the store holds only the parent's test period; to train on it, give --train")
+        periods = default_periods(allowed, None, val)
+        if not val and any(old.overlaps(periods.val) or old.overlaps(periods.test) for old in record.trained_on):
+            if 2 * len(unused) >= len(allowed):
+                periods = default_periods(unused)
+            else:  # too few new dates to split
+                train = span(allowed)
+    if train:
+        parents_val = clear_of(used, record.periods.val)
+        wanted_val = val or (None if train.overlaps(parents_val) else parents_val)
+        periods = default_periods(times[~within(times, used)], train, wanted_val)
+    train, val = periods.train, val or clear_of(used, periods.val)
+    if seen := [period for period in record.trained_on if period.overlaps(val)]:
+        print(f"this model has already trained on {seen[0]}, so its loss on this --val will look too good")
+    for period in [*reversed(record.test_periods), periods.test]:  # the parent's, if it can be
+        test = clear_of(record.trained_on, period)
+        if test and not test.overlaps(train) and not test.overlaps(val):
+            return Periods(train, val, test)
+    return Periods(train, val, None)
+
+
+def choose_periods(store: Store, settings: Settings, parent: Forecaster | None) -> Periods:
+    train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
+    if parent:
+        train = train or inherited_training_period(parent, store.times, rollouts=settings.targets > settings.frames)
+        periods = inherited_periods(parent.record, store.times, train, val)
+    else:
+        periods = default_periods(store.times, train, val)
+    history = BACKBONES[settings.arch].history
+    if not val and periods.val and not len(store.find_samples(periods.val, history, settings.targets, inside=False)):
+        return periods._replace(val=None)  # the default one is too short for a sample
+    return periods
+
+
+# ---- A new model
+
+
+def build(design: Design, store: Store, settings: Settings, parent: Forecaster | None = None) -> Forecaster:
+    """A model with random weights, the statistics of its training period, and a record of the run to come."""
+    if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
+        raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
+    periods = choose_periods(store, settings, parent)
+    samples = store.samples(periods.train, BACKBONES[design.arch].history, settings.targets)
+    steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
+    design = fit_design_to_data(design, store, periods.train, parent)
+    check_memory(design, store, settings)
+
+    torch.manual_seed(settings.seed)
+    static = static_fields(store, parent)
+    model = Forecaster(design, store.grid, store.channels, list(static))
+    model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
+    if model.holes is not None:
+        model.holes.copy_(torch.from_numpy(store.holes))
+    inherited = {*parent.channels, *parent.statics} if parent and parent.design.frames >= design.frames else set()
+    if not {*model.channels, *model.statics} <= inherited:  # one number for each channel, for the whole globe
+        mean, std = store.statistics(periods.train, model.static.numpy())
+        model.mean[:, 0, 0], model.std[:, 0, 0] = torch.from_numpy(mean), torch.from_numpy(std)
+        model.change[:, 0, 0] = torch.from_numpy(store.typical_change(periods.train, design.frames))
+
+    model.record = record = Record(
+        store=str(store.path.resolve()),
+        fingerprint=store.fingerprint(store.rows(periods.train)),
+        synthetic=store.synthetic,
+        periods=periods,
+        trained_on=[periods.train],
+        settings=settings.recorded(),
+        pretraining=settings.recorded() | dict(steps=steps),
+        steps=steps,
+    )
+    if parent:
+        old = parent.record
+        record.trained_on, record.held_out = [*old.trained_on, periods.train], old.test_periods
+        record.pretraining, record.earlier_seconds = old.pretraining, old.earlier_seconds + old.seconds
+        record.student, record.source = old.student, old.source
+    return model
+
+
+def fit_design_to_data(design: Design, store: Store, train: Period, parent: Forecaster | None) -> Design:
+    """Set which time features are constant, which variables are not inputs, and whether there are holes."""
+    backbone = BACKBONES[design.arch]
+    hours = 1.05 * STEP * len(store.rows(train))  # a year with a few gaps counts as a year
+    if parent:  # fine-tuning on more data turns slow time features on, and never off
+        design = replace(design, longest_wave=max(design.longest_wave, hours if hours < YEAR else math.inf))
+    elif hours < YEAR:
+        samples = store.samples(train, backbone.history, 1)
+        design = replace(design, longest_wave=hours, held_at=int(store.times[samples[len(samples) // 2]]))
+    parents_inputs = parent.inputs if parent else []
+    totals = [c.name for c in store.channels if is_accumulated(c.name, c.units) and c not in parents_inputs]
+    if backbone.sees_totals or len(totals) == len(store.channels):
+        totals = []
+    return replace(design, output_only=tuple(totals), masked=store.holes is not None)
+
+
+def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.ndarray]:
+    """The store's static fields, and those that only the parent has."""
+    own = store.static_fields()
+    if not parent:
+        return own
+    if (missing := [c.name for c in parent.statics if c not in own]) and not parent.grid.matches(store.grid):
+        raise UserError(f"the parent needs {', '.join(missing)} on the {store.grid} grid; make a store with them")
+    return dict(zip(parent.statics, parent.static.cpu().numpy(), strict=True)) | own
+
+
+def check_memory(design: Design, store: Store, settings: Settings) -> None:
+    """Refuse a run that plainly cannot fit, by a low estimate of what it needs."""
+    device = hardware.pick_device(settings.device)
+    with torch.device("meta"):
+        model = Forecaster(design, store.grid, store.channels, store.statics)
+    state = model.size() * (16 if settings.optimizer == "adamw" else 12)  # weights, gradients and moments
+    tokens = max(model.tokens, default=0) if settings.low_memory else sum(model.tokens)
+    tokens *= settings.samples_per_step // WORLD // settings.micro_batches * settings.ensemble
+    activations = 20 * tokens * design.dim * hardware.pick_precision(settings.precision, device, design.dim).itemsize
+    hardware.check_fits(state + activations, device, f"{model.size():,} parameters at this batch size", LESS_MEMORY)
+
+
+@torch.no_grad()
+def copy_weights(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = ()) -> None:
+    """Give `model` its parent's weights and statistics, matching the two models' channels by name.
+
+    A channel that the parent lacks keeps its own statistics and starts with zero weights: it changes no other
+    forecast, and its own is persistence. A frame that the parent lacks starts with the head of the parent's last.
+    `blocks` are those of the parent that a shallower model takes, counted from 1.
+    """
+    old, new = parent.channels + parent.statics, model.channels + model.statics
+    if clash := [str(a) for a in new for b in old if (a.name, a.level) == (b.name, b.level) and a.units != b.units]:
+        raise UserError(f"{', '.join(clash)} has other units in the store than in the checkpoint")
+    shared = [(i, old.index(channel)) for i, channel in enumerate(new) if channel in old]  # (index here, in the parent)
+    predicted = [(i, j) for i, j in shared if i < len(model.channels) and j < len(parent.channels)]
+    if not predicted:
+        raise UserError("the store has none of the checkpoint's variables; train from scratch instead")
+    inputs = [(t * len(new) + i, t * len(old) + j) for t in range(model.history) for i, j in shared]
+    inputs += [(model.history * len(new) + k, model.history * len(old) + k) for k in range(model.clock.size)]
+    taken = [(k, min(k, parent.design.frames - 1)) for k in range(model.design.frames)]  # (frame here, in the parent)
+    outputs = [(k * len(model.channels) + i, n * len(parent.channels) + j) for k, n in taken for i, j in predicted]
+    by_channel = {  # the axis of channels, and the pairs of indices along it
+        "mean": (0, shared),
+        "std": (0, shared),
+        "change": (0, outputs[: parent.design.frames * len(predicted)]),
+        "backbone.embed.weight": (1, inputs),
+        "backbone.head.weight": (1, outputs),
+        "backbone.head.bias": (0, outputs),
+    }
+
+    source, target = parent.state_dict(), model.state_dict()
+    for i, block in enumerate(blocks):
+        source |= parent.blocks[block - 1].state_dict(prefix=f"backbone.blocks.{i}.")
+    if source["backbone.embed.weight"].shape[2:] != target["backbone.embed.weight"].shape[2:]:
+        raise UserError(f"weights for a {parent.grid} grid do not fit {model.grid}; use data.py --grid {parent.grid}")
+    for name, tensor in target.items():
+        if name in by_channel:
+            axis, pairs = by_channel[name]
+            here, there = torch.tensor(pairs).T
+            if name.startswith("backbone"):
+                tensor.zero_()
+            tensor.index_copy_(axis, here, source[name].index_select(axis, there))
+        elif name not in ("static", "holes") and name in source:  # a deterministic parent has no noise weights
+            tensor.copy_(source[name])
+
+    # A time feature that was constant acted as a bias. If it varies now, its weight moves into the bias.
+    before, now = (net.clock(torch.tensor([0, 1001, 5003])).flatten(2) for net in (parent, model))  # (3, size, H x W)
+    was_constant, is_constant = ((maps == maps[0]).all(2).all(0) for maps in (before, now))
+    for feature in (was_constant & ~is_constant).nonzero().flatten().tolist():
+        weight = target["backbone.embed.weight"][:, feature - model.clock.size]  # the time features come last
+        target["backbone.embed.bias"].add_(before[0, feature, 0] * weight.sum((1, 2)))
+        weight.zero_()
 
 
 # ---- The loss
+
+
+class Domain(NamedTuple):
+    """What a loss knows, besides the forecast and the truth."""
+
+    grid: Grid
+    channels: list[Channel]
+    mean: Tensor  # (C, 1, 1), over the training period
+    std: Tensor
+    area: Tensor  # each point's weight, with mean 1 over a map; it broadcasts to (C, H, W)
 
 
 def fair_crps(errors: Tensor) -> Tensor:
@@ -166,16 +472,18 @@ def fair_crps(errors: Tensor) -> Tensor:
     return score
 
 
-def mse(error: Tensor, area: Tensor) -> Tensor:  # (B, M, C, H, W) to (B, C), as for every loss
-    return (error.square().mean(1) * area).mean((2, 3))
+def mse(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    """Every loss takes a (B, M, C, H, W) forecast and its (B, 1, C, H, W) truth, in physical units, to (B, C)."""
+    error = (forecast - truth) / domain.std
+    return (error.square().mean(1) * domain.area).mean((2, 3))
 
 
-def rmse(error: Tensor, area: Tensor) -> Tensor:
-    return (mse(error, area) + 1e-12).sqrt()  # the root's slope is infinite at 0
+def rmse(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    return (mse(forecast, truth, domain) + 1e-12).sqrt()  # the root's slope is infinite at 0
 
 
-def crps(error: Tensor, area: Tensor) -> Tensor:
-    return (fair_crps(error) * area).mean((2, 3))
+def crps(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    return (fair_crps((forecast - truth) / domain.std) * domain.area).mean((2, 3))
 
 
 LOSSES = dict(rmse=(rmse, "sum"), crps=(crps, "sum"), l1=(crps, "mean"), mse=(mse, "mean"))  # and how channels join
@@ -187,8 +495,11 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
     With `uniform`, as FuXi has it, every channel weighs 1. An override NAME=W sets a variable's total.
     """
     names = np.array([channel.name for channel in channels])
-    weights = np.array([1.0 if uniform else channel.level or 1.0 for channel in channels])
-    totals = {c.name: 1.0 if c.level or c.name == "2m_temperature" else 0.1 for c in channels if not uniform}
+    if uniform:
+        weights, totals = np.ones(len(channels)), {}
+    else:
+        weights = np.array([channel.level or 1.0 for channel in channels])
+        totals = {c.name: 1.0 if c.level or c.name == "2m_temperature" else 0.1 for c in channels}
     for override in overrides:
         asked, _, weight = override.partition("=")
         if not (matches := {name for name in names if is_named(name, asked)}):
@@ -202,47 +513,47 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
 
 
 class Loss(nn.Module):
-    """Each channel's area-weighted error, in standard deviations; then a weighted sum or mean over channels."""
+    """One of the LOSSES for each channel; then a weighted sum or mean over channels, and a mean over samples."""
 
     def __init__(self, model: Forecaster, kind: str, overrides: Sequence[str], region: Sequence[str] = ()) -> None:
         super().__init__()
         self.by_channel, joined_by = LOSSES[kind]
-        self.scale, self.holes = nn.Buffer(model.scale), model.holes
+        self.holes = model.holes
         area = torch.tensor(model.grid.area(), dtype=torch.float32, device=model.device)
         if region:
             area = (area + area.new_tensor(weights_in(model.grid, parse_region(region)))) / 2
         if self.holes is not None:
             area = area * ~self.holes / (area * ~self.holes).mean((1, 2), keepdim=True)
-        self.area = nn.Buffer(area)
+        self.domain = Domain(model.grid, model.channels, model.mean[: len(model.channels)], model.scale, area)
         weights = channel_weights(model.channels, overrides, model.backbone.equal_weights)
-        self.weights = nn.Buffer(weights / weights.sum() if joined_by == "mean" else weights)
-        self.to(model.device)
+        self.weights = (weights / weights.sum() if joined_by == "mean" else weights).to(model.device)
 
     def forward(self, forecast: Tensor, truth: Tensor) -> Tensor:
         """`truth` is (B, C, H, W). An ensemble's forecast has each sample's M members in a row: (B x M, C, H, W)."""
-        error = (forecast.unflatten(0, (len(truth), -1)) - truth[:, None]) / self.scale  # (B, M, C, H, W)
-        error = error if self.holes is None else error.masked_fill(self.holes, 0)
-        return (self.by_channel(error, self.area) * self.weights).sum(1).mean()
+        if self.holes is not None:  # there, both get the channel's mean
+            forecast, truth = (torch.where(self.holes, self.domain.mean, x) for x in (forecast, truth))
+        members = forecast.unflatten(0, (len(truth), -1))
+        return (self.by_channel(members, truth[:, None], self.domain) * self.weights).sum(1).mean()
 
 
 def over_leads(model: Forecaster, loss: Loss, forecasts: Iterable[Tensor], future: Sequence[Tensor]) -> Tensor:
     """The mean loss of some forecasts. The kth frame of a pass has a larger error, so it weighs 1 / sqrt(k)."""
     weights = [(1 + i % model.design.frames) ** -0.5 for i in range(len(future))]
-    losses = [weight * loss(*pair) for weight, *pair in zip(weights, forecasts, future, strict=True)]
+    losses = [weight * loss(x, truth) for weight, x, truth in zip(weights, forecasts, future, strict=True)]
     return torch.stack(losses).sum() / sum(weights)
 
 
 def rollout_loss(model: Forecaster, loss: Loss, frames: Tensor, times: Tensor, members: int = 1) -> Tensor:
     """The mean loss over all of the (B, T, C, H, W) frames that follow the model's history."""
     past, future = frames[:, : model.history], frames[:, model.history :].unbind(1)
-    past, time = (x.repeat_interleave(members, 0) for x in (past, times[:, model.history - 1]))
-    return over_leads(model, loss, roll_members(model, past, time, len(future)), future)
+    past, start = (x.repeat_interleave(members, 0) for x in (past, times[:, model.history - 1]))
+    return over_leads(model, loss, roll_members(model, past, start, len(future)), future)
 
 
 Objective = Callable[[Forecaster, Loss, Tensor, Tensor, int], Tensor]  # of (model, loss, frames, times, step)
 
 
-# ---- The schedule
+# ---- The schedule and the samples
 
 
 def learning_rate(settings: Settings, step: int, steps: int) -> float:
@@ -250,12 +561,14 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
     if step < warmup:
         return settings.lr * (step + 1) / warmup
     progress = (step - warmup) / (steps - warmup)
-    left = min(1, (1 - progress) / settings.cooldown) if settings.cooldown else (1 + math.cos(math.pi * progress)) / 2
+    left = (1 + math.cos(math.pi * progress)) / 2
+    if settings.cooldown:  # a constant rate, and then a straight line
+        left = min(1, (1 - progress) / settings.cooldown)
     return settings.lr * (settings.final_lr + (1 - settings.final_lr) * left)
 
 
 def horizon(settings: Settings, step: int, steps: int) -> int:
-    """How far a step rolls out: one pass at first, then each length from the shortest to the longest for as long."""
+    """A step's target frames. In the rollout stage, each length from the shortest to the longest has an equal share."""
     (shortest, longest), first = settings.rollout, settings.first_rollout(steps)
     if step < first:
         return settings.frames
@@ -272,16 +585,26 @@ def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
 def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterator[np.ndarray]:
     """This process's micro-batches for the rest of the run, as (B, T) rows of the store."""
     record, per_step = model.record, settings.samples_per_step
+    rollouts = max(record.step, settings.first_rollout(record.steps))  # the step at which they begin
     short, long = (store.samples(record.periods.train, model.history, n) for n in (settings.frames, settings.longest))
-    rollouts = max(record.step, settings.first_rollout(record.steps))
-    for samples, stage in (short, range(record.step, rollouts)), (long, range(rollouts, record.steps)):
+    for samples, stage in [(short, range(record.step, rollouts)), (long, range(rollouts, record.steps))]:
         order = shuffled(samples, settings.seed, skip=stage.start * per_step)
         for step in stage:
-            own = np.fromiter(order, int, per_step).reshape(WORLD, settings.passes_per_step, -1)[RANK]
+            own = np.fromiter(order, int, per_step).reshape(WORLD, settings.micro_batches, -1)[RANK]
             yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
 
+def validation_rows(model: Forecaster, store: Store, settings: Settings) -> np.ndarray | None:
+    """The (N, T) rows of 64 samples from all over the validation period, if there is one."""
+    if not model.record.periods.val:
+        return None
+    rows = store.samples(model.record.periods.val, model.history, settings.targets, inside=False)
+    return spread(rows, 64)[:, None] + np.arange(1 - model.history, settings.targets + 1)
+
+
 # ---- One step
+
+LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the steps between tries of a larger one
 
 
 def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtype) -> list[torch.optim.Optimizer]:
@@ -296,7 +619,7 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
     adamw = torch.optim.AdamW(rest, lr, (0.9, 0.95), weight_decay=decay, fused=model.device.type != "meta")
     if not matrices:
         return [adamw]
-    groups: list[dict[str, Any]] = [
+    groups: list[dict] = [
         dict(params=[weights[name] for name in matrices if "qkv" in name], split=3),
         dict(params=[weights[name] for name in matrices if "qkv" not in name]),
     ]
@@ -308,7 +631,7 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
 class Trainer:
     """All that one step needs. bench.py times this.
 
-    The optimisers keep `model` in float32. The passes run on `working`, a copy in half precision, so
+    The optimisers keep `model` in float32. Forward and backward passes run on `working`, a copy in half precision, so
     weights are cast once a step, and a weight, its gradient and its momentum still take 12 bytes.
     """
 
@@ -321,20 +644,26 @@ class Trainer:
             block.recompute = settings.low_memory
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
-        self.working = model if precision == torch.float32 else twin(model).place(device, precision)
+        self.working = model if precision == torch.float32 else model.shallow_copy().place(device, precision)
         self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
         self.optimisers = make_optimisers(model, settings, precision)
+        self.rate_factors = [group["lr"] / settings.lr if settings.lr else 1.0 for group in self.groups]
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
+
+    @property
+    def groups(self) -> list[dict]:
+        """The optimisers' groups of weights. One that was given a rate of its own keeps its ratio to --lr."""
+        return [group for optimiser in self.optimisers for group in optimiser.param_groups]
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
         """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
         self.working.zero_grad()
-        total, passes = torch.zeros((), device=self.model.device), self.settings.passes_per_step
-        for frames, times in hardware.carrying(self.working, itertools.islice(batches, passes)):
+        total, count = torch.zeros((), device=self.model.device), self.settings.micro_batches
+        for frames, times in hardware.accumulate_in_float32(self.working, itertools.islice(batches, count)):
             if self.objective:
-                loss = self.objective(self.working, self.loss, frames, times, step) / passes
+                loss = self.objective(self.working, self.loss, frames, times, step) / count
             else:
-                loss = rollout_loss(self.working, self.loss, frames, times, self.settings.ensemble) / passes
+                loss = rollout_loss(self.working, self.loss, frames, times, self.settings.ensemble) / count
             (loss * (self.loss_scale / WORLD)).backward()
             total += loss.detach()
         processes.sum_gradients(list(self.working.parameters()))
@@ -343,24 +672,23 @@ class Trainer:
 
     @torch.no_grad()
     def update(self, rate: float, norm: float) -> None:
-        """Unscale and clip the gradient, step the optimisers and refresh the working weights, a few at a time."""
+        """Unscale and clip the gradient, step each optimiser once, and bring the two copies up to date."""
         clipping = min(1.0, self.settings.clip / (norm + 1e-6))
         factor = torch.full((1,), clipping / self.loss_scale, device=self.model.device)  # promotes to float32
-        pairs = zip(self.model.parameters(), self.working.parameters(), strict=True)
-        pending = [(weight, working, working.grad) for weight, working in pairs if working.grad is not None]
-        self.working.zero_grad()
-        size = math.ceil(len(pending) * UPDATE_ELEMENTS / self.model.size())
-        while pending:
-            some, pending = pending[:size], pending[size:]
-            for weight, _, gradient in some:
-                weight.grad = gradient * factor
-            for optimiser in self.optimisers:
-                for group in optimiser.param_groups:
-                    group["lr"] = rate
-                optimiser.step()
-            for weight, working, _ in some:
-                weight.grad = None
-                working.copy_(weight)
+        pairs = list(zip(self.model.parameters(), self.working.parameters(), strict=True))
+        for weight, working in pairs:
+            gradient, working.grad = working.grad, None
+            if gradient is not None:  # a layer that drop path skipped has none
+                weight.grad = (gradient * factor).view_as(weight)
+        for group, rate_factor in zip(self.groups, self.rate_factors, strict=True):
+            group["lr"] = rate * rate_factor
+        for optimiser in self.optimisers:
+            optimiser.step()
+        for weight, working in pairs:
+            weight.grad = None
+            working.copy_(weight)
+        for buffer, trained in zip(self.model.buffers(), self.working.buffers(), strict=True):
+            buffer.copy_(trained)  # such as a BatchNorm's running statistics
 
     def rescale(self, step: int, loss: float, norm: float) -> bool:
         """Set float16's loss scale for the next step. Returns whether it was too large for this one."""
@@ -374,7 +702,7 @@ class Trainer:
         return too_large
 
     @torch.no_grad()
-    def validate(self, store: Store, rows: np.ndarray) -> list[float]:
+    def validate(self, store: Store, rows: np.ndarray) -> dict[str, float]:
         """The loss on some (N, T) rows, and that of persistence."""
         model, size = self.working.eval(), self.settings.batch_size
         totals = torch.zeros(2, device=model.device)
@@ -384,90 +712,169 @@ class Trainer:
             forecast = rollout_loss(model, self.loss, frames, times, self.settings.ensemble)
             totals += len(frames) * torch.stack([forecast, persistence])
         model.train()
-        return (totals / len(rows)).tolist()
+        val_loss, val_persistence = (totals / len(rows)).tolist()
+        return dict(val_loss=val_loss, val_persistence=val_persistence)
+
+    def save(self) -> None:
+        """Write resume.pt, which has the optimisers' state too, and model.pt."""
+        model, out = self.model, Path(self.settings.out)
+        if RANK == 0:
+            if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+                raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
+            states = [optimiser.state_dict() for optimiser in self.optimisers]
+            save(model, out / "resume.pt", private=True, optimisers=states, loss_scale=self.loss_scale)
+            if model.record.step:
+                save(model, out / "model.pt")
+        processes.wait_for_all()  # torchrun kills them all soon after one has exited
+
+    def restore(self) -> None:
+        saved = read_checkpoint(Path(self.settings.out, "resume.pt"), verify=False)  # loading its weights did that
+        for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+        if self.working.precision == torch.float16 and saved.get("loss_scale", 1) > 1:
+            self.loss_scale = saved["loss_scale"]
 
 
 # ---- The loop
 
+SAVE_SECONDS = 25 * 60
+
 
 def fit(
-    model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None, made: Store | None = None
+    model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None, source: Store | None = None
 ) -> None:
-    """Train from the step reached. `objective` replaces `rollout_loss`; `made` replaces the training period."""
-    trainer, source = Trainer(model, settings, objective), made or store
-    first, steps = model.record.step, model.record.steps
-    passes = settings.passes_per_step * sum(model.passes(horizon(settings, i, steps)) for i in range(first, steps))
-    passes *= 3  # a backward one counts as two
-    compiled = speed_up(trainer.working, settings.compile, passes, settings.batch_size * settings.ensemble)
+    """Train from the step reached. `objective` replaces `rollout_loss`, and `source` the store's training period."""
+    trainer, source = Trainer(model, settings, objective), source or store
+    record, out = model.record, Path(settings.out)
+    steps = range(record.step, record.steps)
+    passes = settings.micro_batches * sum(model.passes(horizon(settings, step, record.steps)) for step in steps)
+    passes *= 3  # a backward pass counts as two
+    compiled = trainer.working.maybe_compile(settings.compile, passes, settings.batch_size * settings.ensemble)
     batches = source.batches(training_rows(model, source, settings), model.device)
+    val_rows = validation_rows(model, store, settings)
+    val_every = settings.val_every or min(math.ceil(record.steps / 5), 1000)
 
-    with reporting(trainer, store, source, compiled) as progress:
-        for step in range(first, steps):
+    print_banner(trainer.working, store, settings, compiled)
+    if record.step:
+        trainer.restore()
+    else:
+        trainer.save()  # so that --resume finds the run, however early it is killed
+    runs.describe(out, record, vars(model.design), model.size())
+    saved_at = time.monotonic()
+
+    with closing(Log(out, record, settings.samples_per_step)) as log, processes.stop_requests() as stops:
+        for step in steps:
+            began, waited = time.monotonic(), source.waited
+
+            # The gradient. `mean` is the step's one wait for the device, and has all processes stop or save together.
             torch.manual_seed(hardware.seed_from(settings.seed, step, RANK))
-            loss, norm = progress.wait_for(*trainer.gradient(batches, step))
-            rate = learning_rate(settings, step, steps)
-            if math.isfinite(loss + norm):
+            own_loss, own_norm = trainer.gradient(batches, step)
+            loss, norm, stop, overdue = processes.mean(own_loss, own_norm, len(stops), began - saved_at > SAVE_SECONDS)
+
+            # Update the weights, if it is finite.
+            rate, finite = learning_rate(settings, step, record.steps), math.isfinite(loss + norm)
+            if finite:
                 trainer.update(rate, norm)
             overflowed = trainer.rescale(step, loss, norm)
-            progress.report(loss, norm, overflowed, lr=rate, horizon=horizon(settings, step, steps))
-            if progress.stopping:
+            seconds = time.monotonic() - began
+            record.step, record.seconds = step + 1, record.seconds + seconds * WORLD
+            if not finite and not overflowed:
+                log.skip()
+
+            # Validate, if it is time, and log the step.
+            row = dict(loss=loss, grad_norm=norm, lr=rate, horizon=horizon(settings, step, record.steps))
+            if val_rows is not None and RANK == 0 and (record.step % val_every == 0 or record.finished):
+                row |= trainer.validate(store, val_rows)
+            log.write(row, seconds, source.waited - waited)
+
+            # Save, if it is time.
+            if stop or record.finished:
                 break
+            if overdue or (settings.save_every and record.step % settings.save_every == 0):
+                trainer.save()
+                saved_at = time.monotonic()
+        trainer.save()
+
+    if not record.finished:
+        raise SystemExit(f"stopped and saved at step {record.step}; continue with --resume --out {out}")
+    print(f"saved {out / 'model.pt'}")
 
 
-# ---- Each kind of run's defaults
+def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: bool) -> None:
+    contents = f"{store.grid}, {len(model.channels)} channels and {len(model.statics)} static"
+    device = f"{model.device} x {WORLD}" if WORLD > 1 else model.device
+    print(marked(f"data: {store.path}, {contents}", store.synthetic))
+    print("periods:", ", ".join(f"{name} {part or 'none'}" for name, part in model.record.periods._asdict().items()))
+    print(f"device: {device}, {hardware.precision_name(model.precision)}" + (", compiled" if compiled else ""))
+    print(f"model: {model.design.arch}, {model.size():,} parameters")
+    print(f"training: {settings.loss} loss, {settings.optimizer} optimiser, learning rate {settings.lr:g}")
+    print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 
-def scratch_settings(kind: Any, typed: dict[str, Any], demo: bool = False) -> Any:
-    """The settings of a model with no parent."""
-    backbone = BACKBONES[typed.get("arch", Design.arch)]
-    if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
-        raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
-    recipe = typed.get("recipe", "tuned" if demo else "paper")
-    dim = typed.get("dim", DEMO["dim"])
-    heads = next(n for n in range(max(1, dim // DEMO_HEAD), 0, -1) if dim % (4 * n) == 0 or n == 1)
-    return kind.merge(
-        backbone.defaults,
-        TUNED if recipe == "tuned" else {},
-        ENSEMBLE if "ensemble" in typed else {},
-        DEMO | dict(heads=heads) | backbone.demo if demo else {},
-        typed=typed | dict(recipe=recipe),
-    )
+# ---- The command: a new run, a fine-tuning or a resumed run
+
+Kind = TypeVar("Kind", bound=Settings)
+ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the other flags
 
 
-def from_scratch(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
-    demo = "data" not in typed and not Path(DEFAULT_STORE).exists()
-    if demo and typed.get("dim", 0) > DEMO_WIDEST:
+def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
+    path = typed.get("data", DEFAULT_STORE)
+    demo = "data" not in typed and not Path(path).exists()
+    if demo and typed.get("dim", 0) > 512:
         raise UserError(
             f"--dim {typed['dim']} is too wide for the demo, and there is no store at {DEFAULT_STORE}.\n"
             "Make one with `python data.py weatherbench2` or `python data.py FOLDER`, or name one with --data"
         )
+    settings = Settings.resolve(pretraining_defaults(typed, demo), typed)
     if demo:
+        from workflow import toy
+
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
-    settings = scratch_settings(Settings, typed, demo)
-    store = Store(toy.cached() if demo else settings.data or DEFAULT_STORE)
+        path = toy.cached()
+    store = Store(path)
     return build(settings.design(), store, settings), store, settings
 
 
-def fine_tuned(typed: dict[str, Any]) -> tuple[Forecaster, Store, Settings]:
-    parent = load(typed["init_from"])
-    store = Store(typed.get("data") or runs.store_of(parent, typed["init_from"]))
-    rate = parent.record.pretraining["lr"]
-    converts = typed.get("frames", 1) > parent.design.frames
-    rollouts = typed.get("rollout", Settings.rollout)[1] > 1 and not converts
-    members = typed.get("ensemble", parent.record.settings["ensemble"])
-    settings = Settings.merge(
-        lineage.inherited_flags(parent, store),
-        dict(epochs=1, lr=rate / 10),
-        ENSEMBLE if members > 1 and not parent.design.dropout_ensemble else {},
-        dict(ensemble=members, loss="crps", lr=rate / 5) if members > 1 else {},
-        ROLLOUT | dict(lr=rate / 100) if rollouts else {},  # the paper starts from pretraining's last rate
-        DEMO_ROLLOUT if rollouts and parent.record.synthetic else {},
-        lineage.conversion(parent, typed["frames"]) if converts else {},
-        typed=typed,
-    )
-    lineage.check_flags(parent, settings)
-    model = build(settings.design(parent.design), store, settings, parent)
-    lineage.adapt(parent, model)
+def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
+    path = typed["init_from"]
+    parent = load(path, allow_changed_code=True)  # training can fit the weights to new code
+    store = Store(typed.get("data") or runs.store_of(parent.record, path))
+    settings = Settings.resolve(fine_tuning_defaults(parent, store, typed), typed)
+    design = settings.design(parent.design)
+    for flag, own in vars(parent.design).items():
+        if flag not in ADJUSTABLE and getattr(design, flag) != own:
+            raise UserError(f"{path} has {as_typed(flag, own)}, which its weights fix; leave that out")
+    if design.dropout_ensemble and not (design.dropout or design.drop_path):
+        raise UserError(f"{path} makes its members by dropout and drop path; leave those flags out")
+    if settings.recipe != parent.record.pretraining["recipe"]:
+        raise UserError(f"{path} was pretrained with another recipe, and keeps it; leave --recipe out")
+    model = build(design, store, settings, parent)
+    copy_weights(parent, model)
+    return model, store, settings
+
+
+def resume(kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
+    """The run in --out at its last save; its store, which may have moved; and its settings, of the class `kind`."""
+    out = typed["out"]
+    model = load(Path(out, "resume.pt"))
+    saved, known = model.record.settings, {field.name for field in fields(kind)}
+    if ("teacher" in saved) != ("teacher" in known):
+        raise UserError(f"resume {out} with the script that began it, train.py or distill.py")
+    if unknown := saved.keys() - known:
+        raise UserError(f"{out} began with {', '.join(sorted(unknown))}; update nanoOtter to resume it")
+    earlier = dict(frames=1, rollout_share=1.0, made_frames=0)  # what a run from before these flags had
+    saved = {flag: value for flag, value in earlier.items() if flag in known} | saved
+    free = {flag: value for flag, value in typed.items() if flag in FREE_ON_RESUME}
+    settings, asked = kind.resolve({}, saved | free), kind.resolve({}, saved | typed)
+    for flag in typed:
+        own, given = getattr(settings, flag), getattr(asked, flag)
+        if given != own:
+            raise UserError(f"{out} began with {as_typed(flag, own)}, not {as_typed(flag, given)}")
+    store = Store(settings.data or model.record.store)
+    if not store.holds(model.record.periods.train, model.record.fingerprint):
+        raise UserError(f"{store.path} is not the store that {out} began with; name that one with --data")
+    model.record.store = str(store.path.resolve())
+    print(f"resuming from step {model.record.step}", flush=True)
     return model, store, settings
 
 
@@ -476,11 +883,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with runs.run_folder(typed) as (out, resuming):
         typed["out"] = out
         if resuming:
-            model, store, settings = runs.resumed(Settings, typed)
+            model, store, settings = resume(Settings, typed)
         elif "init_from" in typed:
-            model, store, settings = fine_tuned(typed)
+            model, store, settings = start_fine_tuning(typed)
         else:
-            model, store, settings = from_scratch(typed)
+            model, store, settings = start_pretraining(typed)
         fit(model, store, settings)
 
 

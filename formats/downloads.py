@@ -22,17 +22,8 @@ from tqdm import tqdm
 
 from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
-from support.errors import (
-    PATIENCE,
-    TryLater,
-    UserError,
-    attempt,
-    first_line,
-    http_status,
-    listed,
-    needs_extra,
-    size_text,
-)
+from support import errors
+from support.errors import TryLater, UserError, attempt, first_line, http_status, listed, needs_extra, size_text
 from support.files import atomic, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
@@ -120,7 +111,7 @@ class OpenData:
         except ValueError:
             raise UserError(f"--mirror {mirror} is not ecmwf, aws, azure, google or a URL") from None
         send = self.client.session.request
-        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=PATIENCE))
+        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=errors.PATIENCE))
         self.whole: dict[str, bytes] = {}  # the last file from a server that does not send parts
 
     def files(self, when: int) -> list[Path]:
@@ -285,7 +276,7 @@ def statistics(name: str, where: str | None) -> xr.Dataset:
     def read() -> bytes:
         try:
             if "://" in source:
-                return urllib.request.urlopen(source, timeout=PATIENCE).read()
+                return urllib.request.urlopen(source, timeout=errors.PATIENCE).read()
             return Path(source).read_bytes()
         except OSError as error:
             if "://" in source and http_status(error) not in (403, 404):

@@ -54,7 +54,7 @@ SPELLINGS = {
 
 
 @cache
-def conversion(units: str, to: str) -> tuple[float, float] | None:
+def unit_factors(units: str, to: str) -> tuple[float, float] | None:
     """The scale and shift from some units to SI's, or to the same ones spelt otherwise, if there are any."""
     own, other = units.lower(), to.lower()
     for pattern, short in SPELLINGS.items():
@@ -103,7 +103,7 @@ class Field:
 
     def to_si(self) -> tuple[float, float]:
         to = VARIABLES[self.name].units if self.name in VARIABLES else self.to
-        if factors := conversion(self.units, to) if to and self.units else (1, 0):
+        if factors := unit_factors(self.units, to) if to and self.units else (1, 0):
             return factors
         raise UserError(
             f"{self.source}: {self.name} is in {self.units!r}, not a kind of {to}; check its units attribute"
@@ -148,12 +148,12 @@ def axis_kind(name: Any, coord: xr.Variable) -> str | None:
         return standard
     if match := re.fullmatch("degrees?_?(n|e)(orth|ast)?", units.lower()):
         return "latitude" if match[1] == "n" else "longitude"
-    if standard == "air_pressure" or conversion(units, "Pa"):
+    if standard == "air_pressure" or unit_factors(units, "Pa"):
         return "level"
     if coord.dtype.kind == "M" and coord.ndim and standard != "forecast_reference_time":
         return "time"
     if name in AXES["level"] and (units not in ("None", "") or not (coord.values > 0).all()):
-        return "height" if conversion(units, "m") else "model level"
+        return "height" if unit_factors(units, "m") else "model level"
     return next((axis for axis, names in AXES.items() if name in names), None)
 
 
@@ -171,11 +171,8 @@ def canonical(
         coords.pop("time", None)
     if "latitude" not in coords or "longitude" not in coords:
         raise UserError(f"{source} has no latitude and longitude, so it is not gridded weather data")
-    keys = [
-        key
-        for key, x in dataset.data_vars.items()
-        if {*coords["latitude"].dims, *coords["longitude"].dims} <= {*x.dims}
-    ]
+    horizontal = {*coords["latitude"].dims, *coords["longitude"].dims}
+    keys = [key for key, x in dataset.data_vars.items() if horizontal <= {*x.dims}]
     keys = [key for key in keys if dataset[key].dtype.kind in "fiu"]
     if not when and (why := not_an_analysis(dataset)):
         return [Unusable(source, str(key), identify(str(key), dataset[key].attrs, True), why) for key in keys]
@@ -299,6 +296,6 @@ def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) 
 def pressures(levels: xr.Variable, source: str) -> list[float | None]:
     values = np.atleast_1d(levels.values).astype(float)
     units = str(levels.attrs.get("units") or ("Pa" if values.max() > 1100 else "hPa"))
-    if not (to_pascals := conversion(units, "Pa")):
+    if not (to_pascals := unit_factors(units, "Pa")):
         raise UserError(f"{source} has pressure levels in {units!r}; use hPa or Pa")
     return (values * to_pascals[0] / 100).round(4).tolist()

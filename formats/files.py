@@ -120,12 +120,8 @@ def open_file(
         check_whole(path, source)
     file = open_netcdf(path)
     with nullcontext() if hold else file:
-        return decoded(
-            xr.open_dataset(file, cache=False, decode_cf=False),
-            source,
-            (lambda: None) if hold else file.close,
-            forecast,
-        )
+        raw = xr.open_dataset(file, cache=False, decode_cf=False)
+        return decoded(raw, source, (lambda: None) if hold else file.close, forecast)
 
 
 def open_netcdf(path: Path) -> xr.backends.NetCDF4DataStore:

@@ -13,8 +13,7 @@ import xarray as xr
 from formats import grib
 from formats.files import SUFFIXES
 from formats.places import COLUMNS, QUANTILES, Places, interpolate
-from formats.tables import as_text
-from support.files import atomic
+from support.files import as_text, atomic
 from support.grids import GRID_AXES, Box, Grid
 from support.periods import STEP, dates
 from support.variables import VARIABLES, Channel

@@ -247,12 +247,8 @@ class Reader:
     def check_joins(self, end: int, times: np.ndarray) -> None:
         """Refuse to leave a gap after a store's end only because the next frame's earlier hours are in another file."""
         for field in self.uses:
-            if (
-                field.hourly
-                and end + STEP in np.asarray(field.times)
-                and end + STEP not in times
-                and end + 2 * STEP in times
-            ):
+            skipped = end + STEP not in times and end + 2 * STEP in times
+            if skipped and field.hourly and end + STEP in np.asarray(field.times):
                 raise UserError(
                     f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add the file with those"
                 )

@@ -1,59 +1,26 @@
-"""Scores as CSV, and other people's scores as a reference for skill."""
+"""Other people's scores, as a reference for skill."""
 
-import csv
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from formats.fields import conversion
-from formats.tables import as_text, read_table, to_number
+from formats.fields import unit_factors
+from formats.tables import read_table, to_number
 from formats.timing import duration
 from support.errors import UserError
 from support.grids import REGIONS, Box, Grid, scored_box
 from support.periods import STEP, Period, hours
-from support.variables import BASELINES, HEADLINE, VARIABLES, Channel, is_named, labels
-
-SCORE_AXES = "model", "channel", "region", "lead_hours"
-
-
-def score_rows(scores: xr.Dataset) -> Iterator[dict[str, Any]]:
-    """One row for each score that is defined."""
-    metrics = [name for name, values in scores.data_vars.items() if values.dims == SCORE_AXES]
-    table = scores[metrics].to_dataarray("metric").transpose(*SCORE_AXES, "metric").to_dataframe("value")
-    for row in table[np.isfinite(table.value)].reset_index().itertuples():
-        level = None if np.isnan(row.level) else row.level
-        key = dict(model=row.model, variable=row.variable_name, level=level, region=row.region)
-        yield key | dict(lead_hours=row.lead_hours, metric=row.metric, value=row.value)
-
-
-def write_csv(scores: xr.Dataset, path: Path) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["model", "variable", "level", "region", "lead_hours", "metric", "value"])
-        writer.writeheader()
-        for row in score_rows(scores):
-            level = row["level"] and f"{row['level']:g}"
-            writer.writerow(row | dict(model=as_text(row["model"]), variable=as_text(row["variable"]), level=level))
-
-
-# ---- A reference
-
-
-@dataclass
-class Reference:
-    name: str
-    rmse: dict[tuple[str, float | None, int], float]  # in one region, by variable, level and lead in hours
-    grid: str | None = None
-    period: Period | None = None  # of its starts
-    persistence: dict[tuple, float] = field(default_factory=dict)  # its RMSEs, if evaluate.py wrote them
+from support.scores import Reference, score_rows
+from support.variables import BASELINES, VARIABLES, is_named
 
 
 def read_reference(path: Path, choice: str | None, box: Box = ()) -> Reference:
     """Read a run's scores, a CSV of RMSEs, or a results file from WeatherBench 2: in a box, or else global."""
+    path = path / "scores.nc" if path.is_dir() else path
     if not path.is_file():
         raise UserError(f"there is no reference at {path}; name a results file, a CSV or a folder of scores")
     told: dict[str, Any] = {}
@@ -97,7 +64,7 @@ def in_si(value: float, name: str, units: str | None, where: object) -> float:
     """An error of a variable, in the units that nanoOtter uses."""
     if not units or name not in VARIABLES:
         return value
-    if factors := conversion(units, VARIABLES[name].units):
+    if factors := unit_factors(units, VARIABLES[name].units):
         return value * factors[0]
     raise UserError(f"{where}: {name} is in {units!r}, which is not a kind of {VARIABLES[name].units}")
 
@@ -161,15 +128,3 @@ def check_comparable(reference: Reference, grid: Grid, starts: np.ndarray, basel
         if row["metric"] == "rmse" and theirs and abs(row["value"] / theirs - 1) > 1e-4:
             other = "another --region" if row["region"] == "box" else "other starts or data"
             raise UserError(f"the reference is of {other}, as its persistence scores differently; {advice}")
-
-
-def comparison(reference: Reference, channels: Sequence[Channel], leads: Sequence[int]) -> xr.DataArray:
-    """The reference's RMSE for the headline channels (or, with none, for all) at the leads that it has."""
-    held = [c for c in channels if any((c.name, c.level, lead) in reference.rmse for lead in leads)]
-    held = [channel for channel in held if channel[:2] in HEADLINE] or held
-    leads = [lead for lead in leads if all((c.name, c.level, lead) in reference.rmse for c in held)]
-    if not held or not leads:
-        raise UserError(f"the reference {reference.name} has none of these variables at these leads")
-    values = [[reference.rmse[c.name, c.level, lead] for lead in leads] for c in held]
-    names = dict(zip(channels, labels(channels), strict=True))
-    return xr.DataArray(values, dict(channel=[names[channel] for channel in held], lead_hours=leads))

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it, in and out."""
+"""Reading CSV as spreadsheets save it."""
 
 import csv
 import io
@@ -9,14 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from support.errors import UserError
+from support.files import FORMULA
 
-FORMULA = "=+-@\t\r'"  # what a spreadsheet would run, and the mark that stops it
 Row = tuple[str, dict[str, str], str]  # where it is, its cells by their columns' names in snake case, and the delimiter
-
-
-def as_text(cell: str) -> str:
-    """A name, with an apostrophe before it if a spreadsheet would run it as a formula."""
-    return f"'{cell}" if cell[:1] in FORMULA else cell
 
 
 def read_table(path: Path, is_header: Callable[[list[str]], object], columns: str) -> Iterator[Row]:

@@ -1,1 +1,1 @@
-"""The vocabulary, the command line's manners, hardware and safe writing. It imports nothing else of ours."""
+"""What the six core files need that is not method. It imports nothing else of ours."""

@@ -1,18 +1,21 @@
-"""The command line's manners: flags are declared once, and a mistake gets a line, not a traceback."""
+"""The command line: a flag is declared once, and a mistake gets one line, not a traceback."""
 
 import argparse
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import field, fields
-from typing import Any
+from dataclasses import MISSING, field, fields
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import torch
 
 from support.errors import TryLater, UserError
 from support.hardware import PRECISIONS
-from support.periods import STEP
+from support.periods import STEP, lead_steps
 
+Flags = dict[str, Any]  # some settings, by name
+AUTO: Any = MISSING  # for a flag whose default is computed, in a table of defaults
 MIRROR = "a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google"  # the help of that flag
 
 
@@ -29,6 +32,10 @@ def command(main: Callable[[], object], less_memory: str) -> None:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
         sys.exit(f"error: out of memory; {less_memory}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("workflow", "formats"):
+            raise
+        sys.exit(f"error: this needs nanoOtter's folder {error.name}/; without it, work from a store, with --data")
     except KeyboardInterrupt:
         sys.exit("interrupted")
 
@@ -65,9 +72,7 @@ WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten d
 
 
 def lead_hours(text: str) -> int:
-    if not text.isdecimal() or int(text) % STEP or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive multiple of {STEP}")
-    return int(text)
+    return STEP * lead_steps(int(text))
 
 
 def rollout_range(text: str) -> tuple[int, int]:
@@ -75,6 +80,9 @@ def rollout_range(text: str) -> tuple[int, int]:
     if not 1 <= int(shortest) <= int(longest or shortest):
         raise ValueError
     return int(shortest), int(longest or shortest)
+
+
+ROLLOUT: dict[str, Any] = dict(type=rollout_range, nargs=None, metavar="MIN:MAX")  # one word, for two numbers
 
 
 def loss_weight(text: str) -> str:
@@ -86,30 +94,52 @@ def loss_weight(text: str) -> str:
 
 
 def flag_group(title: str) -> Callable[..., Any]:
-    """A function that declares a field as a flag, from its default, its help and argparse's options."""
+    """A function that declares a field as a flag, from its default, its help and any of argparse's options."""
 
     def flag(default: Any, text: str, **options: Any) -> Any:
-        if "type" not in options and "choices" not in options and "metavar" not in options:
-            options["action"] = argparse.BooleanOptionalAction
         return field(default=default, metadata=dict(group=title, help=text, **options))
 
     return flag
 
 
+def options_for(annotation: Any) -> dict[str, Any]:
+    """argparse's options for a field of this type. Only plain values are allowed, as a checkpoint must hold them."""
+    options: dict[str, Any] = {}
+    if get_origin(annotation) in (UnionType, Union):  # such as float | None
+        annotation = get_args(annotation)[0]
+    if annotation is bool:
+        return dict(action=argparse.BooleanOptionalAction)
+    if get_origin(annotation) is tuple:
+        items = get_args(annotation)
+        annotation, options["nargs"] = items[0], "+" if ... in items else len(items)
+    if annotation not in (int, float, str):
+        raise TypeError(f"a flag is a bool, an int, a float, a str or a tuple of them, not {annotation}")
+    return options | dict(type=annotation)
+
+
 def parse_flags(
-    kind: Any, doc: str | None, argv: Sequence[str] | None, leave_out: Collection[str] = (), show_defaults: bool = True
-) -> dict[str, Any]:
-    """The flags that were typed, and no others. `leave_out` names groups that this command does not take."""
-    parser, groups = Parser(doc), {}
+    kind: type,
+    doc: str | None,
+    argv: Sequence[str] | None,
+    leave_out: Collection[str] = (),
+    inherited: Collection[str] = (),
+) -> Flags:
+    """The flags that the user typed, and no others.
+
+    `leave_out` names groups that this command does not take, and `inherited` those whose defaults are a checkpoint's.
+    """
+    parser, groups, annotations = Parser(doc), {}, get_type_hints(kind)
     for setting in fields(kind):
-        options = dict(setting.metadata)
-        title = options.pop("group", None)
+        title = setting.metadata.get("group")
         if title is None or title in leave_out:
             continue
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        if show_defaults and setting.default and not isinstance(setting.default, tuple):
-            options["help"] += f" ({setting.default})"
+        options = options_for(annotations[setting.name]) | dict(setting.metadata)
+        del options["group"]
+        if title not in inherited and setting.default not in (None, AUTO, "", ()):
+            options["help"] += f" (default: {value_text(setting.name, setting.default)})"
+        options["help"] = options["help"].replace("%", "%%")  # argparse takes it for a format
         groups[title].add_argument("--" + setting.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
     typed = vars(parser.parse_args(argv))
     if "steps" in typed and "epochs" in typed:
@@ -117,14 +147,20 @@ def parse_flags(
     return typed
 
 
-def as_typed(flag: str, value: Any) -> str:
+def value_text(flag: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple | list):
+        return (":" if flag == "rollout" else " ").join(map(str, value))
+    return str(value)
+
+
+def as_typed(flag: str, value: object) -> str:
     """A setting, as it would be written on the command line."""
     name = flag.replace("_", "-")
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    if isinstance(value, tuple | list):
-        value = (":" if flag == "rollout" else " ").join(map(str, value)) or None
-    return f"no --{name}" if value is None else f"--{name} {value}"
+    return f"no --{name}" if value in (None, ()) else f"--{name} {value_text(flag, value)}"
 
 
 def inference_flags(parser: Parser) -> None:

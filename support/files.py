@@ -11,8 +11,16 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-from support.errors import UserError
+from support.errors import UserError, size_text
+
+FORMULA = "=+-@\t\r'"  # what a spreadsheet would run, and the mark that stops it
+
+
+def as_text(cell: str) -> str:
+    """A name, with an apostrophe before it if a spreadsheet would run it as a formula."""
+    return f"'{cell}" if cell[:1] in FORMULA else cell
 
 
 @contextmanager
@@ -111,6 +119,22 @@ def atomic(path: Path, replace: bool = True) -> Iterator[Path]:
             if path.exists():
                 raise UserError(f"another process has just written {path}; choose a file with --out")
             partial.rename(path)
+
+
+def cached(file: Path, size: int, write: Callable[[IO[bytes]], None], replaces: str) -> IO[bytes]:
+    """Open a file of this size, and write it first if need be. Older ones, which match `replaces`, are then removed."""
+    sweep(file.parent)
+    with suppress(FileNotFoundError):
+        if file.stat().st_size == size:
+            return file.open("rb")
+    with in_turn(file.parent):
+        if not file.exists() or file.stat().st_size != size:  # unless the process that we waited for wrote it
+            for stale in file.parent.glob(replaces):
+                stale.unlink()  # a process that has it open can still read it
+            print(f"writing {size_text(size)} to {file}, once")
+            with atomic(file) as partial, partial.open("wb") as stream:
+                write(stream)
+        return file.open("rb")
 
 
 def watch(path: Path) -> Callable[[], None]:

@@ -22,7 +22,8 @@ REGIONS: dict[str, Box] = {
 COVERED = 0.95  # of a cell, by a grid that is cut, for it to have a value
 
 
-def parse_region(words: Sequence[str]) -> Box:
+def parse_region(region: str | Sequence[str | float]) -> Box:
+    words = region.split() if isinstance(region, str) else [str(word) for word in region]
     try:
         south, north, west, east = REGIONS.get(" ".join(words)) or map(float, words)
         if not (-90 <= south < north <= 90 and -360 <= min(west, east) <= max(west, east) <= 360):
@@ -218,3 +219,18 @@ def weights_in(grid: Grid, box: Box) -> np.ndarray:
     if not (inside := grid.inside(box)).any():
         raise UserError(f"--region holds no point of the {grid} grid; choose a larger one")
     return inside * grid.area() / (inside * grid.area()).mean()
+
+
+def regions_within(grid: Grid, covered: np.ndarray, asked: Box) -> dict[str, Box]:
+    """The named regions that some forecasts cover, poles aside; and the box asked for, or else the one they hold."""
+    missed = ~covered & (np.abs(grid.lat) < 89.99)[:, None]
+    regions = {name: box for name, box in REGIONS.items() if not (grid.inside(box) & missed).any()}
+    held: Box = ()
+    if "global" not in regions:
+        if min(covered.any(0).sum(), covered.any(1).sum()) < 2:
+            raise UserError(f"these forecasts share too few points of the {grid} grid; score them one at a time")
+        held = Grid.of(grid.lat[covered.any(1)], grid.lon[covered.any(0)], "what the forecasts share")[0].bounds()
+    if asked and (weights_in(grid, asked) * missed).any():
+        raise UserError(f"the forecasts hold only --region {' '.join(f'{x:g}' for x in held)}; choose that, or less")
+    box = {"box": asked or held} if asked or held else {}
+    return box | regions if held else regions | box  # the widest first

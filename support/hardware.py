@@ -13,16 +13,19 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from support.errors import UserError, first_line
 
 PRECISIONS = "bfloat16", "float16", "float32"
 PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
 LONGEST_SUM = 64  # of gradients in half precision. In bfloat16 it errs by under 1%, and one of 1,024 by 30%
-Network = TypeVar("Network", bound=nn.Module)
+Batch = TypeVar("Batch")
+Device = str | torch.device | None  # as a user gives them; None is the default
+Precision = str | torch.dtype | None
 
 
-def pick_device(name: str | torch.device | None) -> torch.device:
+def pick_device(name: Device) -> torch.device:
     """The device of this name, or by default the GPU if there is one."""
     cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     known = ["cpu", "cuda", *cards] if cards else ["cpu"]
@@ -43,7 +46,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
-def pick_precision(name: str | torch.dtype | None, device: torch.device, width: int) -> torch.dtype:
+def pick_precision(name: Precision, device: torch.device, width: int) -> torch.dtype:
     """The precision of this name, or by default the fastest for a network of this width."""
     if name:
         if precision_name(name) not in PRECISIONS:
@@ -62,24 +65,35 @@ def precision_name(precision: str | torch.dtype) -> str:
     return str(precision).removeprefix("torch.")
 
 
-def cast_products(network: Network, device: torch.device, precision: torch.dtype) -> Network:
-    """Move a network, and round its products' weights as they go."""
-    for module in network.modules():
-        if isinstance(module, PRODUCTS):
-            module.to(device, precision)
-    return network.to(device)
-
-
-def carrying(network: nn.Module, batches: Iterable[Any]) -> Iterator[Any]:
-    """Yield one step's batches. Every LONGEST_SUM, half-precision gradients move to float32 sums, until the last."""
+def accumulate_in_float32(network: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield one step's batches. After every LONGEST_SUM, move half-precision gradients into float32 sums."""
     sums: dict[Tensor, Tensor] = {}  # on the host, so that they take none of a GPU's memory
     for i, batch in enumerate(batches):
-        for weight in network.parameters() if i and i % LONGEST_SUM == 0 else ():
-            if weight.grad is not None and weight.dtype != torch.float32:
-                sums[weight], weight.grad = weight.grad.cpu().float() + sums.get(weight, 0), None
+        if i and i % LONGEST_SUM == 0:
+            for weight in network.parameters():
+                if weight.grad is not None and weight.dtype != torch.float32:
+                    sums[weight], weight.grad = weight.grad.cpu().float() + sums.get(weight, 0), None
         yield batch
     for summed, total in sums.items():
         summed.grad = (total if summed.grad is None else total + summed.grad.cpu()).to(summed)
+
+
+class SkipInit(TorchFunctionMode):
+    """Inside this, new layers draw no weights, which is slow for a model about to be loaded. Buffers are as usual."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(kwargs.get("tensor"), nn.Parameter) and func.__module__ == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Compute on the CPU in full float32, whatever the caller has set, and leave torch's generator as it was."""
+    no_onednn = torch.backends.mkldnn.flags(False, allow_tf32=None)  # which may be set to round float32 products
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), no_onednn, torch.random.fork_rng([]):
+        yield
 
 
 def memory(device: torch.device | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Times, which are whole hours since 1970; periods of them; and the split into training, validation and test."""
+"""Times, which are whole hours since 1970, and periods of them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,12 @@ def hours(time: Any) -> np.ndarray:
 
 def dates(time: Any) -> np.ndarray:
     return np.asarray(time, np.int64).astype("datetime64[h]")
+
+
+def lead_steps(lead_hours: int) -> int:
+    if lead_hours <= 0 or lead_hours % STEP:
+        raise UserError(f"the lead must be a positive multiple of {STEP} hours")
+    return lead_hours // STEP
 
 
 class Period(NamedTuple):
@@ -88,34 +94,6 @@ class Periods(NamedTuple):
     train: Period
     val: Period | None
     test: Period | None
-
-
-def split(times: np.ndarray, train: Period | None = None, val: Period | None = None, validate: bool = True) -> Periods:
-    """The three periods of a store with these times. Those not given follow WeatherBench where they can.
-
-    With `train` alone, validation takes half of what follows it, unless `validate` is off.
-    """
-    past, year_2020, year_2021 = (Period.parse(text).part(times) for text in ("1979:2019", "2020", "2021"))
-    if not train:
-        if not val and past and year_2020 and year_2021:
-            return Periods(past, year_2021, year_2020)
-        if not val:
-            first, second, third = np.split(times, [max(1, len(times) * 8 // 10), max(1, len(times) * 9 // 10)])
-            return Periods(Period.spanning(first), span(second), span(third))
-        usual = past if past and year_2020 else Period.spanning(times)
-        train = usual.part(times[times < val.first])
-        if not train:
-            raise UserError(f"nothing comes before --val {val} to train on; give --train")
-    if train.overlaps(val):
-        raise UserError(f"the training period {train} overlaps the validation period {val}")
-
-    later = times[times > max(period.last for period in (train, val) if period)]
-    if year_2020 and not year_2020.overlaps(train) and not year_2020.overlaps(val):
-        spare = year_2021 if year_2021 and not year_2021.overlaps(train) else span(later[later < year_2020.first])
-        return Periods(train, val or spare, year_2020)
-    if validate and not val:
-        return Periods(train, span(later[: len(later) // 2]), span(later[len(later) // 2 :]))
-    return Periods(train, val, span(later))
 
 
 def parse_start(start: object) -> int:

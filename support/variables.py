@@ -93,14 +93,6 @@ def limits(channels: Sequence[Channel]) -> np.ndarray:
     return np.array([(x.low, x.high) if x else (-9e36, 9e36) for x in known]).T
 
 
-def specific_humidity(percent: np.ndarray, kelvin: np.ndarray, level: float) -> np.ndarray:
-    """From the IFS's relative humidity: over water above 0 °C, over ice below -23 °C, and a blend between."""
-    water, ice = (611.21 * np.exp(a * (kelvin - 273.16) / (kelvin - b)) for a, b in [(17.502, 32.19), (22.587, -0.7)])
-    liquid = ((kelvin - 250.16) / 23).clip(0, 1) ** 2
-    vapour = percent.clip(0) / 100 * (liquid * water + (1 - liquid) * ice)  # Pa
-    return 0.622 * vapour / (100 * level - 0.378 * vapour)
-
-
 def named_channels(names: Sequence[str] | None = None, levels: Sequence[float] | None = None) -> list[Channel]:
     """The channels of some known variables; by default, Otter's. No static field is among them."""
     moving = [name for name, known in VARIABLES.items() if known.kind != "static"]

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import evaluate
 import train
 from data import Store
 from tests.helpers import (
@@ -26,7 +27,7 @@ from tests.helpers import (
     wet_weather,
     write_files,
 )
-from workflow import conversion, cost
+from workflow import conversion
 
 
 @pytest.fixture(autouse=True)
@@ -38,14 +39,14 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def flops_counted_once():
     """Each scoring counts its models' work, which takes longer than the rest of a tiny one. Many share a design."""
-    count, known = cost.pass_flops, {}
+    count, known = evaluate.pass_flops, {}
 
     def remembered(net):
         key = net.design, net.grid.shape, len(net.channels), len(net.statics)
         return known[key] if key in known else known.setdefault(key, count(net))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cost, "pass_flops", remembered)
+        patch.setattr(evaluate, "pass_flops", remembered)
         yield
 
 

@@ -4,8 +4,10 @@ import csv
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,12 +54,30 @@ def spawn(script, *words, prelude="", env=None):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
 
+def forked(name, insertions):
+    """One of the six files as a new module, with some code inserted before each of some lines."""
+    source = (HERE / f"{name}.py").read_text()
+    for line, code in insertions.items():
+        assert source.count(line) == 1
+        source = source.replace(line, code + line)
+    sys.modules["fork"] = fork = types.ModuleType("fork")  # dataclasses look their module up
+    exec(source, vars(fork))
+    return fork
+
+
 def weights(path):
     return model.read_checkpoint(path)["weights"]
 
 
 def same_weights(a, b):
     return all(torch.equal(x, y) for x, y in zip(weights(a).values(), weights(b).values(), strict=True))
+
+
+def without_probe(folder):
+    """A copy of a run that loads whatever a test does to the model's code."""
+    copy = Path(shutil.copytree(folder, Path(folder).name))
+    torch.save(torch.load(copy / "model.pt") | dict(probe=[]), copy / "model.pt")
+    return copy
 
 
 def log(folder):
@@ -195,7 +215,7 @@ def seasonal_store(name, first, end, grid=(4, 8)):
 
 
 def store_bytes(path):
-    return {file.name: file.read_bytes() for file in Path(path).iterdir()}
+    return {file.relative_to(path).as_posix(): file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
 
 
 def grib_message(field, start, sample="GRIB2", **keys):

@@ -73,7 +73,8 @@ def assert_forecasts_as_expected(folder, expected):
 @pytest.mark.parametrize(
     ("version", "name"),
     [(1, name) for name in ("paper", "tuned", "fuxi", "ensemble", "student")]
-    + [(2, name) for name in ("holes", "ensemble", "student")],
+    + [(2, name) for name in ("holes", "ensemble", "student")]
+    + [("2-frames", name) for name in ("tuned", "ensemble", "student")],
 )
 def test_a_released_run_forecasts_as_it_did_and_has_children(name, released):
     assert_forecasts_as_expected(name, name)
@@ -95,11 +96,11 @@ def test_a_released_import_forecasts_as_it_did(released, real):
         assert float(ours["value"]) == pytest.approx(float(theirs["value"]), rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_released_run_resumes(released):
-    run(train, CPU, "--resume --out stopped")
-    assert [row["step"] for row in log("stopped")] == list("12345678")
-    assert_forecasts_as_expected("stopped", "finished")
+@pytest.mark.parametrize(("version", "kind"), [(1, ""), (2, ""), ("2-frames", ""), ("2-frames", "-student")])
+def test_a_released_run_resumes(kind, released):
+    run(distill if kind else train, CPU, f"--resume --out stopped{kind}")
+    assert [row["step"] for row in log(f"stopped{kind}")] == list("12345678")
+    assert_forecasts_as_expected(f"stopped{kind}", f"finished{kind}")
 
 
 def damage(path, position, change):

@@ -9,6 +9,7 @@ import xarray as xr
 
 import evaluate
 import train
+from evaluate import Climatology
 from support.periods import Period, dates, hours
 from tests.helpers import (
     MSL,
@@ -17,7 +18,6 @@ from tests.helpers import (
     seasonal_store,
     store_of_times,
 )
-from workflow.climatology import Climatology
 
 
 def test_smoothed_climatology_equals_a_plain_loop():

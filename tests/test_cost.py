@@ -16,12 +16,12 @@ import evaluate
 import model
 import plot
 import train
+from support import hardware
 from tests.helpers import CPU, TINY, run
-from workflow import cost
 
 
 def test_a_ten_day_forecasts_cost_is_that_of_running_one(trained, base_run, store, monkeypatch, capsys):
-    monkeypatch.setattr(cost, "seconds", lambda *_: 0.25)
+    monkeypatch.setattr(hardware, "seconds", lambda *_: 0.25)
     run(evaluate, base_run, trained, "--lead-hours 24 --out scores")
     scores, printed = xr.load_dataset("scores/scores.nc"), capsys.readouterr().out
     for folder, seconds in (base_run, 10), (trained, 5):
@@ -65,7 +65,7 @@ def test_bench_alternates_and_reports_the_rates_of_a_known_clock(capsys, monkeyp
     timings = iter([x for step in steps for x in [9, 9, *[0.75 * step, 0.25 * step] * 2]])  # each turn's first warms up
     monkeypatch.setattr(bench, "seconds", lambda action, _: (action(), next(timings, 0.25))[1])
     monkeypatch.setattr(bench, "peak_flops", lambda *_: 1e12)
-    monkeypatch.setattr(cost, "seconds", lambda *_: 0.5)
+    monkeypatch.setattr(hardware, "seconds", lambda *_: 0.5)
     run(bench, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --batch-size 2 --accum 3 --frames 4 --no-compile")
     *lines, loader, forecast, training, last = capsys.readouterr().out.splitlines()
     rows = {line[:36].strip(): line[36:].split() for line in lines}

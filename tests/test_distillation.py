@@ -18,7 +18,6 @@ from tests.helpers import (
     run,
     weather,
 )
-from workflow import lineage
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ def test_a_students_length_follows_its_teachers_samples_whatever_the_store(store
     run(train, TINY, "--epochs 1 --out teacher --data", store.path)  # 92 samples
     convert(weather(40))
     run(distill, "--teacher teacher --student-blocks 1 --data store --batch-size 4 --out student")
-    assert len(log("student")) == math.ceil(lineage.RELEARN * 92 / 4)
+    assert len(log("student")) == math.ceil(0.6 * 92 / 4)
     assert re.search(r"the run ends in \d+:\d\d", capsys.readouterr().out)
 
 

@@ -30,8 +30,7 @@ from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
 from tests.helpers import COMMIT, CPU, MSL, T2M, TINY, Z, as_frames, everything, log, publish, run, spawn, weather
-from workflow import conversion, lineage, placing
-from workflow.members import run_members
+from workflow import conversion
 
 FLOAT32 = "--device cpu --precision float32"
 
@@ -341,7 +340,7 @@ def test_a_killed_import_is_no_run(written, sample, samples, era5, bring_in):
     killed = spawn("pretrained.py", sample, "--era5", era5, "--stats", samples / "stats", "--out run", prelude=kill)
     assert (killed.communicate(), killed.returncode)[1] == 9
     bring_in(sample)
-    assert sorted(os.listdir("run")) == ["model.pt", "settings.json"]
+    assert sorted(x for x in os.listdir("run") if not x.startswith("code")) == ["model.pt", "settings.json"]
     with pytest.raises(UserError, match="already holds a run"):
         bring_in(sample)
 
@@ -377,7 +376,7 @@ def test_on_a_cpu_an_import_gets_bfloat16_only_if_its_check_passes_in_that(case,
     if case != "unchecked":  # it was imported where there are no bfloat16 units, or by an earlier release
         monkeypatch.setattr(pretrained, "pick_precision", fastest, raising=False)
     bring_in(sample)
-    monkeypatch.setattr(model, "pick_precision", fastest)
+    monkeypatch.setattr(model.hardware, "pick_precision", fastest)
     precision = model.load("run").place(torch.device("cpu")).precision
     assert precision == (torch.bfloat16 if case == "passes" else torch.float32)
 
@@ -386,7 +385,7 @@ def test_the_published_quarter_degree_design_fits_its_grid():
     with torch.device("meta"):
         design = model.Design(dim=64, patch=6, position="harmonics", published=True)
         net = model.Forecaster(design, Grid.regular(1440, 721), pretrained.CHANNELS, pretrained.STATICS)
-    assert (net.backbone.embed.kernel_size, net.design.window, placing.tokens(net)[0]) == ((7, 6), 15, 120 * 240)
+    assert (net.backbone.embed.kernel_size, net.design.window, net.tokens[0]) == ((7, 6), 15, 120 * 240)
 
 
 def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sample, era5, bring_in):
@@ -417,8 +416,10 @@ def test_an_imports_student_learns_rollouts_from_open_analyses_of_two_seasons(sa
     flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1"
     run(distill, CPU, flags, "--steps 2 --out student")
     assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
-    settings = distill.student_settings(model.load("run"), Store("datasets/analyses"), dict(student_blocks=2))
-    assert settings.rollout == (4, 12) and settings.steps == pytest.approx(lineage.RELEARN * 75_000, rel=0.01)
+    settings = distill.student_settings(
+        model.load("run"), Store("datasets/analyses"), dict(teacher="run", student_blocks=2)
+    )
+    assert settings.rollout == (4, 12) and settings.steps == pytest.approx(0.6 * 75_000, rel=0.01)
 
 
 def test_either_of_two_keys_marks_an_ensemble(sample, bring_in):
@@ -452,7 +453,7 @@ def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):
 def test_each_member_drops_its_own_layers():
     design = model.Design(dim=8, heads=1, depths=(1, 0, 0, 0, 0), dropout=0, drop_path=0.5, dropout_ensemble=True)
     net = model.Forecaster(design, Grid.regular(8, 4), pretrained.CHANNELS[:1], []).eval()
-    (members,) = next(run_members(net, torch.randn(1, 4, 1, 4, 8), np.array([0]), 1, members=200, seed=0))
+    (members,) = next(model.forecast_members(net, torch.randn(1, 4, 1, 4, 8), np.array([0]), 1, members=200, seed=0))
     _, counts = members.unique(dim=0, return_counts=True)
     assert len(counts) == 4 and (abs(counts - 50) < 4 * math.sqrt(37.5)).all()  # each of two layers, run or not
 

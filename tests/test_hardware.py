@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from tqdm import tqdm
 
 import evaluate
 import forecast
@@ -35,7 +36,6 @@ from tests.helpers import (
     weather,
     weights,
 )
-from workflow import placing, progress
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
@@ -93,14 +93,13 @@ def test_only_work_that_repays_it_is_compiled_on_a_gpu(dim, passes, batch, expec
     net = full_size(Design(dim=dim, heads=3), Grid.regular(*(64, 32) if dim == 48 else (240, 121)), 1, 0)
     monkeypatch.setattr(Forecaster, "device", torch.device("cuda"))
     monkeypatch.setattr(hardware, "can_compile", lambda _: True)
-    assert placing.speed_up(net, None, passes, batch) == expected
+    assert net.maybe_compile(None, passes, batch) == expected
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32_and_saves_float32(precision, store, monkeypatch):
     flags = TINY, CPU, "--steps 4 --accum 2 --dropout 0 --clip 0.5 --data", store.path
     run(train, *flags, "--out full")
-    monkeypatch.setattr(train, "UPDATE_ELEMENTS", 10_000)
     monkeypatch.setattr(train, "LOSS_SCALE", 1024.0)
     run(train, *flags, "--out half --precision", precision)
     for key in "loss", "grad_norm":
@@ -121,12 +120,6 @@ def test_a_long_accumulation_in_bfloat16_loses_nothing():
         return trainer.working.backbone.head.weight.grad.float()
 
     assert (gradient(600) - gradient(1)).norm() < 0.05 * gradient(1).norm()  # a plain sum stalls at about 256
-
-
-def test_updating_a_few_weights_at_a_time_changes_nothing(store, base_run, monkeypatch):
-    monkeypatch.setattr(train, "UPDATE_ELEMENTS", 10_000)
-    run(train, TINY, CPU, "--steps 3 --out run --data", store.path)
-    torch.testing.assert_close(weights("run"), weights(base_run))
 
 
 def test_an_overflow_in_float16_is_no_failure_and_the_scale_resumes(store, monkeypatch):
@@ -161,8 +154,8 @@ def test_the_loader_has_several_reads_under_way(store, monkeypatch):
 
 
 def test_the_progress_bar_says_when_the_disk_is_slow(store, monkeypatch, capsys):
-    read, bar = os.preadv, progress.tqdm
-    monkeypatch.setattr(progress, "tqdm", lambda **options: bar(**options | dict(disable=False, ncols=200)))
+    read, bar = os.preadv, tqdm
+    monkeypatch.setattr("support.log.tqdm", lambda **options: bar(**options | dict(disable=False, ncols=200)))
     monkeypatch.setattr(os, "preadv", lambda *args: time.sleep(0.3) or read(*args))
     periods = "--train 2001-01-01:2001-01-02 --val 2001-01-03T00:2001-01-03T06"
     run(train, TINY, periods, "--depths 0 0 1 --steps 1 --data", store.path)
@@ -187,7 +180,7 @@ def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
     expected = [loss_and_gradient(steps) for steps in (1, 2, 3)]
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
-    placing.compile_layers(net.place(device, "bfloat16"), backend=counter, fullgraph=True)
+    net.place(device, "bfloat16").compile_layers(backend=counter, fullgraph=True)
     for steps, (loss, gradient) in zip((1, 2, 3), expected, strict=True):
         ours = loss_and_gradient(steps)
         assert ours[0] == pytest.approx(loss, rel=0.01) and (ours[1] - gradient).norm() < 0.03 * gradient.norm()

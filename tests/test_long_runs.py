@@ -27,7 +27,6 @@ from tests.helpers import (
     store_bytes,
     weather,
 )
-from workflow import progress
 
 
 def wait_for(condition, process):
@@ -84,8 +83,8 @@ def test_a_run_killed_before_its_first_save_resumes_as_itself(store, base_run, m
 
 
 def test_a_run_is_saved_by_the_clock(store, monkeypatch):
-    assert progress.SAVE_SECONDS <= 1800
-    monkeypatch.setattr(progress, "SAVE_SECONDS", 0)
+    assert train.SAVE_SECONDS <= 1800
+    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
     at_step(monkeypatch, [2], lambda loss: 1 // 0)
     with pytest.raises(ZeroDivisionError):
         run(train, TINY, "--steps 3 --out run --data", store.path)
@@ -110,7 +109,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(store, base_run, monkeypat
         with pytest.raises(UserError, match="disk full"):
             run(train, TINY, CPU, "--steps 3 --save-every 1 --out run --data", store.path)
     disk_limit(None)
-    assert sorted(os.listdir("run")) == ["log.csv", "model.pt", "resume.pt", "settings.json"]
+    assert sorted(os.listdir("run")) == ["code", "log.csv", "model.pt", "resume.pt", "settings.json"]
     run(train, CPU, "--resume --out run")
     assert same_weights("run", base_run)
 

@@ -23,7 +23,14 @@ NAMES = [f"2001-01-30T18.{suffix}" for suffix in ("csv", "grib2", "nc")]
 
 def counted_passes(monkeypatch, spoil=lambda count, frames: frames):
     passes, forward = [], Forecaster.forward
-    monkeypatch.setattr(Forecaster, "forward", lambda *x: passes.append(1) or spoil(len(passes), forward(*x)))
+
+    def counted(net, *inputs):
+        if not net.path:  # the narrow copy that checks a checkpoint's code
+            return forward(net, *inputs)
+        passes.append(1)
+        return spoil(len(passes), forward(net, *inputs))
+
+    monkeypatch.setattr(Forecaster, "forward", counted)
     return passes
 
 

@@ -24,7 +24,7 @@ from formats.frames import regridder
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import Period, hours
-from support.variables import OTTER_LEVELS, OTTER_VARIABLES, Channel
+from support.variables import OTTER_LEVELS, OTTER_VARIABLES, VARIABLES, Channel
 from tests.helpers import (
     GRID,
     MSL,
@@ -211,7 +211,7 @@ def otter_weather(frames, grid):
     upper = (wave + levels / 1e4).transpose("time", "level", ...)
     for name in OTTER_VARIABLES:
         if name not in base:
-            known = data.VARIABLES[name]
+            known = VARIABLES[name]
             shape = dict(upper=upper, surface=wave, static=wave[0].drop_vars("time"))[known.kind]
             base[name] = (known.low + known.high) / 2 + shape * (known.high - known.low) / 4
     base[Z] = 7e4 * np.log(1013 / base.level) + 500 * upper

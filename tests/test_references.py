@@ -8,7 +8,8 @@ import pytest
 import xarray as xr
 
 import evaluate
-from formats.scores import comparison, read_reference
+from formats.scores import read_reference
+from support import tables
 from support.errors import UserError
 from tests.helpers import (
     MSL,
@@ -19,7 +20,6 @@ from tests.helpers import (
     drawn,
     run,
 )
-from workflow import results
 
 BOX = "--region 20 70 330 40"
 MADE_UP = """model,truth,variable,level,lead_hours,rmse
@@ -58,10 +58,10 @@ def test_skill_score_equals_a_calculation_by_hand(form, store):
     coords = dict(model=["run"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72])
     scores = xr.DataArray(np.reshape(ours, (1, 4, 1, 3)), coords).to_dataset(name="rmse")
     reference = read_reference(made_up_reference(form), None)
-    results.add_skill(scores, reference.name, comparison(reference, store.channels, [24, 48, 72]))
+    evaluate.add_skill(scores, reference.name, evaluate.reference_rmse(reference, store.channels, [24, 48, 72]))
     # At 24 h: (1 - 40/50 + 1 - 0.6/0.5) / 2 = 0. At 72 h: (1 - 90/100 + 1 - 1/2) / 2 = 0.3. z850 is no headline.
     assert scores.skill.values[0] == pytest.approx([0, math.nan, 0.3], nan_ok=True)
-    table = results.skill_table(scores)
+    table = tables.skill_table(scores)
     assert "averaged over z500 t2m" in table and table.split()[-2:] == ["+30.00%", "+15.00%"]
 
 

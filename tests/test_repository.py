@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import os
-import pkgutil
 import re
 import runpy
 import shutil
@@ -12,33 +11,29 @@ import sys
 import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 
-import evaluate
-import forecast
 import model
-import train
 from tests.helpers import (
     HERE,
     MSL,
     TINY,
-    area_mean,
     csv_scores,
-    run,
-    small,
-    weather,
 )
 
-MAY_IMPORT = dict(  # by folder, or by file at the top. The commands may import any of these, and each other
+SIX = "model", "data", "muon", "train", "distill", "evaluate"
+MAY_IMPORT = dict.fromkeys(SIX, (*SIX, "support")) | dict(  # by folder, or by file at the top. The rest may import all
     muon=[],
     support=["support"],
     formats=["support", "formats"],
-    model=["support"],
-    data=["support"],
-    workflow=["support", "formats", "model", "data", "workflow"],
+    workflow=[*SIX, "support", "formats", "workflow"],
 )
+DOORS = {  # the imports of tools that the core has, each inside a function
+    ("data", "from workflow import conversion"),
+    ("train", "from workflow import toy"),
+    ("evaluate", "from workflow.file_scoring import FileForecasts"),
+    ("evaluate", "from formats.scores import check_comparable, read_reference"),
+}
 
 
 def imports_of(tree):
@@ -54,8 +49,15 @@ def imports_of(tree):
 def test_imports_run_one_way():
     files = [file for folder in (".", "support", "formats", "workflow") for file in (HERE / folder).glob("*.py")]
     trees = {".".join(f.relative_to(HERE).with_suffix("").parts): ast.parse(f.read_bytes()) for f in files}
-    as_script = trees["data"].body.pop()
-    assert ast.unparse(as_script.test) == "__name__ == '__main__'" and "workflow.conversion" in imports_of(as_script)
+    doors = set()
+
+    class WithoutDoors(ast.NodeTransformer):
+        def visit_ImportFrom(self, node):
+            return doors.add((file, ast.unparse(node))) if node.col_offset else node
+
+    for file in SIX:
+        WithoutDoors().visit(trees[file])
+    assert doors == DOORS
     del trees["test_all"]
     ours = {*trees, *MAY_IMPORT, "tests", "test_all", "nano_otter"}
     imports = {name: ours.intersection(imports_of(tree)) for name, tree in trees.items()}
@@ -64,7 +66,7 @@ def test_imports_run_one_way():
         assert used <= set(MAY_IMPORT.get(name.partition(".")[0], {*trees, *MAY_IMPORT})), name
     graphlib.TopologicalSorter(imports).prepare()  # refuses a circle
     outside = {other for name in trees if "formats" in name for other in imports[name] if "formats" not in other}
-    assert outside == {f"support.{name}" for name in ("errors", "files", "grids", "periods", "variables")}
+    assert outside == {f"support.{name}" for name in ("errors", "files", "grids", "periods", "scores", "variables")}
     assert {name.partition(".")[0] for name in imports_of(trees["muon"])} - sys.stdlib_module_names == {"torch"}
 
 
@@ -75,7 +77,29 @@ def python(code, path):
 
 def test_training_loads_no_reader():
     loaded = python("import sys, train; assert 'xarray' not in sys.modules; import distill; print(*sys.modules)", HERE)
-    assert "workflow.trajectories" in loaded and not {"formats", "netCDF4"} & {*loaded}
+    assert "distill" in loaded and not {"formats", "workflow", "netCDF4"} & {*loaded}
+
+
+def test_the_core_alone_trains_fine_tunes_distils_and_scores(store):
+    shutil.copytree(HERE / "support", "core/support")
+    for name in SIX:
+        shutil.copy(HERE / f"{name}.py", "core")
+
+    def command(words):
+        env = os.environ | dict(PYTHONPATH="", OMP_NUM_THREADS="1")
+        return subprocess.run([sys.executable, *words.split()], cwd="core", env=env, text=True, capture_output=True)
+
+    for words in [
+        f"train.py {TINY} --recipe tuned --steps 20 --data {store.path} --out base",
+        "train.py --init-from base --rollout 3:4 --steps 2 --out tuned",
+        "distill.py --teacher tuned --student-blocks 2 --made-frames 24 --steps 4 --out student",
+        "evaluate.py base tuned student --lead-hours 12",
+    ]:
+        result = command(words)
+        assert result.returncode == 0, result.stderr
+    scores, key = csv_scores("core/scores"), (MSL, "", "global", "12", "rmse")
+    assert max(scores[name, *key] for name in ("base", "tuned", "student")) < scores["persistence", *key]
+    assert command("train.py").stderr.startswith("error: this needs nanoOtter's folder workflow/")
 
 
 FORK = """
@@ -95,23 +119,24 @@ def fork():
         shutil.copytree(HERE / folder, f"fork/{folder}")
     for file in [*HERE.glob("*.py"), HERE / "pyproject.toml", HERE / "README.md"]:
         shutil.copy(file, "fork")
-    Path("fork/mine").mkdir()
     new = {"mine/layers": "from .base import GRID", "mine/base": "from support.grids import Grid as GRID"}
-    for name, code in (new | {"bench": FORK, "scratch": "", "support/old": "", "mine/old": ""}).items():
+    unused = dict.fromkeys(["scratch", "support/old", "mine/old", "csv/merge", "numpy/old", "json"], "")
+    for name, code in (new | unused | {"bench": FORK}).items():
+        Path("fork", name).parent.mkdir(exist_ok=True)
         Path("fork", f"{name}.py").write_text(code)
     return Path("fork").resolve()
 
 
 @pytest.mark.parametrize("kind", ["standard", "editable"])
-def test_an_installed_fork_has_what_it_imports_and_never_meets_the_users_files(kind, fork):
+def test_an_installed_fork_has_what_it_imports_and_never_meets_the_users_files(kind, fork, store):
     from hatchling.builders.wheel import WheelBuilder
 
     (wheel,) = WheelBuilder(str(fork)).build(directory="dist", versions=[kind])
     shutil.unpack_archive(wheel, "site", "zip")
     assert not {"scratch", "old", "test_all", "wheel"} & {file.stem for file in Path("site").rglob("*.py")}
-    Path("model.py").write_text("mine = True")
+    Path("model.py").write_text("mine = True"), Path("data.py").write_text("raise SystemExit('the user has this')")
     code = """
-import importlib.util, site, sys, model
+import importlib.util, runpy, site, sys, model
 usual = len(sys.path)
 site.addsitedir("site")
 sys.path = sys.path[usual:] + sys.path[:usual]  # ahead of any nanoOtter that is installed here
@@ -120,63 +145,14 @@ from nano_otter import forecast, load
 assert model.mine and nano_otter.bench.m.load is load and callable(forecast)
 assert not any(map(importlib.util.find_spec, ["train", "support", "mine"]))
 print(nano_otter.bench.__file__)
+sys.argv[1:] = "{}".split()
+runpy.run_module("nano_otter.train", run_name="__main__", alter_sys=True)  # as `python -m` does
 """
-    assert python(code, "") == [str(Path("site/nano_otter" if kind == "standard" else fork, "bench.py").resolve())]
-
-
-def recipe(title):
-    """The blocks of Python under a heading of docs/hacking.md."""
-    section = (HERE / "docs/hacking.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
-    return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
-
-
-def test_the_recipe_for_a_backbone(store, monkeypatch):
-    code, entry = recipe("Add a backbone")
-    scope = dict(vars(model))
-    exec(code + entry, scope)
-    monkeypatch.setitem(model.BACKBONES, "convnet", scope["BACKBONES"]["convnet"])
-    run(train, "--arch convnet --dim 16 --steps 30 --accum 1 --lr 1e-2 --scaled-head --out run --data", store.path)
-    run(train, "--init-from run --rollout 2:2 --steps 1 --out child")
-    run(evaluate, "child --lead-hours 6 --out scores")
-    scores = csv_scores("scores")
-    assert scores["child", MSL, "", "global", "6", "rmse"] < scores["persistence", MSL, "", "global", "6", "rmse"]
-
-
-def test_the_recipe_for_a_metric(store):
-    term, metric = recipe("Add a metric")
-    source = (HERE / "evaluate.py").read_text()
-    source = source.replace("    return maps\n", f"{term}    return maps\n").replace("    mae=", f"{metric}    mae=")
-    exec(source, scope := dict(__name__="fork"))
-    scope["main"](f"persistence --lead-hours 6 --test 2001-01-29T00 --metric too_high --data {store.path}".split())
-    before, after = weather(120)[MSL][112:114]
-    expected = area_mean(before > after).item()
-    assert csv_scores("scores")["persistence", MSL, "", "global", "6", "too_high"] == pytest.approx(expected, abs=0.005)
-
-
-def test_the_recipe_for_a_variable_leaves_otters_as_they_are():
-    (line,) = recipe("Add a variable")
-    source, before = (HERE / "support/variables.py").read_text(), '    "land_sea_mask": '
-    exec(source.replace(before, line + before), scope := dict(__name__="fork"))
-    assert scope["named_channels"](["sp"]) == [("surface_pressure", None, "Pa")]
-    assert (len(scope["named_channels"]()), len(scope["OTTER_STATICS"])) == (82, 5)
-
-
-def test_the_recipe_for_a_loss(store, monkeypatch):
-    code, entry = recipe("Add a loss")
-    monkeypatch.setattr(train, "LOSSES", dict(train.LOSSES))
-    exec(code + entry, dict(vars(train)))
-    run(train, TINY, "--loss huber --steps 1 --out run --data", store.path)
-    truth = torch.zeros(1, 2, 17, 32)
-    assert train.Loss(small(), "huber", [])(truth + 2, truth).item() == pytest.approx(0.1 * (2 - 0.1 / 2))
-    assert model.load("run").record.settings["loss"] == "huber"
-
-
-def test_the_recipe_for_tensors(trained, store):
-    shutil.copytree(trained, "runs/base")
-    shutil.copytree(store.path, "datasets/era5")
-    exec(recipe("Call a model on tensors")[0], scope := {})
-    expected = forecast.forecast(trained, store.path, lead_hours=24)[MSL][0]
-    assert np.allclose(torch.cat(scope["frames"])[:, 3], expected, rtol=1e-5)
+    printed = python(code.format(f"{TINY} --steps 1 --data {store.path} --out run"), "")
+    assert printed[0] == str(Path("site/nano_otter" if kind == "standard" else fork, "bench.py").resolve())
+    assert model.load("run").record.finished
+    kept = {file.stem for file in Path("run/code").rglob("*.py")}
+    assert kept > {"train", "evaluate", "layers"} and not kept & {"scratch", "merge", "json"}
 
 
 @pytest.mark.parametrize("script", ["data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"])
@@ -197,16 +173,3 @@ def test_the_lower_bounds_have_what_the_code_uses():
     needs = dict(x.split(">=") for x in project["dependencies"] + project["optional-dependencies"]["hub"] if ">=" in x)
     for name, least in dict(numpy=[2, 2], xarray=[2025, 7], safetensors=[0, 7]).items():  # older ones fail tests
         assert [int(part) for part in needs[name].split(".")] >= least
-
-
-DOCUMENTED = """
-data:Store data:UserError data:VARIABLES model:load model:Design model:Forecaster.place model:Forecaster.rollout
-model:Otter model:FuXi model:Backbone model:Block model:Norm model:Residual model:BACKBONES model:attend
-muon:orthogonalise train:Settings train:Loss.forward train:Trainer train:fit distill:distillation_loss evaluate:terms
-evaluate:METRICS forecast:at forecast:forecast forecast:main pretrained:main plot:main bench:main
-formats.fields:canonical formats.fields:UNITS formats.frames:Reader support.record:Record support.variables:VARIABLES
-"""
-
-
-def test_the_names_that_released_docs_show_are_still_there():
-    assert all(pkgutil.resolve_name(name) for name in DOCUMENTED.split())

@@ -10,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 
 import evaluate
 import forecast
+import model
 import plot
 import train
+from evaluate import differences
 from formats.scores import read_reference
 from model import Forecaster
 from support.errors import UserError
@@ -34,7 +37,6 @@ from tests.helpers import (
     write_files,
 )
 from workflow import conversion
-from workflow.significance import differences
 
 
 def test_persistence_on_real_era5_equals_weatherbench_x(real):
@@ -203,10 +205,22 @@ def test_differences_are_printed_with_an_interval_only_where_there_are_starts_en
     scores = xr.load_dataset("few/scores.nc").sel(region="global", channel="msl", shown="msl", lead_hours=6)
     assert scores.difference.sel(model="base") == pytest.approx((scores.rmse[1] - scores.rmse[0]).item())
     assert "difference_low" not in scores and "±" not in capsys.readouterr().out
-    monkeypatch.setattr("workflow.significance.FEWEST_STARTS", 8)
+    monkeypatch.setattr("evaluate.FEWEST_STARTS", 8)
     run(evaluate, trained, base_run, "--lead-hours 6 --test 2001-01-25:2001-01-30 --out many")
     printed = capsys.readouterr().out
     assert "±" in printed and "does not cover the seed" in printed
     scores = xr.load_dataset("many/scores.nc").rmse.sel(region="global", channel="z500", lead_hours=6)
     cell = drawn(monkeypatch, "many")["scorecard"].axes[0].texts[0].get_text()
     assert cell == f"{100 * (scores[1] / scores[0] - 1).item():+.1f}•"
+
+
+def test_score_takes_loaded_models_and_leaves_them_and_the_folder_as_they_are(trained, base_run):
+    net, worse = model.load(base_run).train(), model.load(base_run)
+    worse.backbone.head.bias.data += 1
+    scores = evaluate.score(net, worse, trained, lead_hours=12, region=(35, 75, -12.5, 42.5), precision="bfloat16")
+    assert scores.model.values.tolist() == ["base-1", "base-2", "otter", "persistence", "climatology"]
+    assert net.training and net.precision == net.backbone.head.weight.dtype == torch.float32 and not os.listdir()
+    alone = evaluate.score(base_run, lead_hours=12, region="europe", precision="bfloat16")
+    assert np.array_equal(scores.rmse[0], alone.rmse[0]) and not np.array_equal(scores.rmse[0], scores.rmse[1])
+    with pytest.raises(UserError, match="multiple of 6"):
+        evaluate.score(trained, lead_hours=5)

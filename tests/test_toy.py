@@ -21,7 +21,7 @@ from workflow import toy
 
 @pytest.mark.parametrize(("dim", "heads"), [(48, 3), (128, 8), (512, 32), (100, 5), (8, 1)])
 def test_the_demos_heads_follow_its_width(dim, heads):
-    assert train.scratch_settings(train.Settings, dict(dim=dim), demo=True).heads == heads
+    assert train.pretraining_defaults(dict(dim=dim), demo=True)["heads"] == heads
 
 
 def test_on_a_fresh_clone_the_two_commands_say_what_to_run_first(capsys):

@@ -15,7 +15,7 @@ import train
 from model import Forecaster
 from support import hardware
 from support.errors import UserError
-from support.periods import Period, hours, split
+from support.periods import Period, hours
 from tests.helpers import (
     CPU,
     GRID,
@@ -74,7 +74,7 @@ def test_a_step_runs_on_the_meta_device(flags, store, monkeypatch):
     loss, _ = trainer.gradient(store.batches([np.arange(12).reshape(2, 6)], torch.device("meta")), 0)
     assert loss.is_meta and all(weight.grad.is_meta for weight in net.parameters())
     trainer.update(1e-3, 1.0)
-    assert all(buffer.is_meta for buffer in [*net.buffers(), *trainer.loss.buffers()])
+    assert all(buffer.is_meta for buffer in [*net.buffers(), trainer.loss.weights, trainer.loss.domain.area])
 
 
 def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
@@ -115,7 +115,7 @@ def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
 def test_default_periods(years, train_flag, val_flag, expected):
     store = store_of_times(hours(np.arange(years[:4], str(int(years[5:]) + 1), dtype="datetime64[Y]")))
     given = [text and store.period(text) for text in (train_flag, val_flag)]
-    assert list(split(store.times, *given)) == [text and store.period(text) for text in expected]
+    assert list(train.default_periods(store.times, *given)) == [text and store.period(text) for text in expected]
 
 
 def test_periods_include_both_ends_whole():

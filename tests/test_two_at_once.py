@@ -16,7 +16,7 @@ import model
 import plot
 import train
 from formats.files import open_inputs
-from support import files
+from support import files, runs
 from support.errors import UserError
 from tests.helpers import (
     CPU,
@@ -32,7 +32,6 @@ from tests.helpers import (
     spawn,
     weather,
 )
-from workflow import placing, runs
 from workflow.analysis import from_files
 
 PAUSE = """
@@ -43,8 +42,11 @@ def pause():
         time.sleep(0.01)
 """
 WHILE_BUILDING = """
-import workflow.climatology
-workflow.climatology.tqdm = lambda items, *_, **__: (i == {} and pause() or x for i, x in enumerate(items))
+import tqdm
+def bar(items, title, **_):
+    return (title == "climatology" and i == {} and pause() or x for i, x in enumerate(items))
+import torch, data, train
+tqdm.tqdm = bar
 """
 AFTER_WRITING = """
 replace = pathlib.Path.replace
@@ -91,13 +93,12 @@ def test_two_that_build_one_climatology_get_what_they_would_alone(start):
     assert csv_scores("second") == csv_scores("alone") and not hidden()
 
 
-def test_a_killed_writers_files_are_cleared_away_and_so_are_unsafe_caches(start):
+def test_a_killed_writers_files_are_cleared_away_and_the_users_are_not(start):
     seasonal_store("store", "2018", "2020-02")
     flags = "persistence --data store --test 2020-01 --lead-hours 6"
     killed = start("evaluate.py", flags, hook=WHILE_BUILDING.format(3))
     killed.kill(), killed.wait()
-    for name in "0123456789abcdef-17.bin", "mine.bin":
-        Path("datasets/climatology", name).touch()
+    Path("datasets/climatology/mine.bin").touch()
     assert hidden()
     run(evaluate, flags)
     assert not hidden() and [file.name for file in Path("datasets/climatology").glob("*.bin")] == ["mine.bin"]
@@ -188,7 +189,7 @@ def test_a_large_model_placed_from_its_file_has_its_own_weights_even_after_anoth
     plain, early, late = (model.load("run") for _ in range(3))
     plain.place(torch.device("cpu"), "bfloat16")
     for net in early, late:
-        placing.place_from("run", net, torch.device("cpu"), "bfloat16")
+        model.place_from_file(net, torch.device("cpu"), "bfloat16")
         torch.testing.assert_close(net.state_dict(), plain.state_dict(), rtol=0, atol=0)
         assert sum(weight.nbytes for weight in net.parameters()) < 2.01 * net.size()
         saved_anew("run")
@@ -264,7 +265,7 @@ def test_a_forecast_that_is_replaced_while_it_is_scored_keeps_its_scores(trained
     for folder, name in (trained, "f.nc"), (base_run, "next.nc"):
         run(forecast, folder, store.path, "--start 2001-01-28T12 --lead-hours 12 --out", name)
     run(evaluate, "f.nc --out alone --data", store.path)
-    score = evaluate.score
-    monkeypatch.setattr(evaluate, "score", lambda *arguments: os.replace("next.nc", "f.nc") or score(*arguments))
+    score = evaluate.run_forecasts
+    monkeypatch.setattr(evaluate, "run_forecasts", lambda *args: os.replace("next.nc", "f.nc") or score(*args))
     run(evaluate, "f.nc --out raced --data", store.path)
     assert csv_scores("raced") == csv_scores("alone") and ("f", MSL, "", "global", "12", "rmse") in csv_scores("raced")

@@ -18,7 +18,7 @@ from model import Forecaster
 from support.errors import UserError, listed
 from support.grids import Grid
 from support.periods import STEP, dates, list_times, parse_start
-from support.variables import Channel, specific_humidity
+from support.variables import Channel
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
 Start = str | datetime | np.datetime64 | None
@@ -40,6 +40,14 @@ def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarr
             f"and {list_times(missing)} is missing; add it, or give another --start"
         )
     return times
+
+
+def specific_humidity(percent: np.ndarray, kelvin: np.ndarray, level: float) -> np.ndarray:
+    """From the IFS's relative humidity: over water above 0 °C, over ice below -23 °C, and a blend between."""
+    water, ice = (611.21 * np.exp(a * (kelvin - 273.16) / (kelvin - b)) for a, b in [(17.502, 32.19), (22.587, -0.7)])
+    liquid = ((kelvin - 250.16) / 23).clip(0, 1) ** 2
+    vapour = percent.clip(0) / 100 * (liquid * water + (1 - liquid) * ice)  # Pa
+    return 0.622 * vapour / (100 * level - 0.378 * vapour)
 
 
 def sources(channel: Channel, held: set[Channel]) -> list[Channel]:

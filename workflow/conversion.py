@@ -30,7 +30,6 @@ from support.periods import STEP, Period, dates, list_times
 from support.variables import Channel, marked, named_channels
 
 LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
-LESS_MEMORY = "choose a coarser --grid, or fewer --vars or --levels"
 
 
 def begun(path: Path) -> tuple[Store | None, int]:

@@ -54,11 +54,10 @@ def lead_axis(axes: Any, leads: xr.DataArray) -> None:
     axes.set(xlabel="lead (h)", xticks=range(0, longest + 1, 6 if longest <= 48 else 24 * math.ceil(longest / 144)))
 
 
-def legend(figure: Any) -> None:
+def with_legend(figure: Any) -> Any:
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_gid() != "guide"}
-    figure.legend(
-        list(lines.values()), list(lines), loc="outside lower center", ncols=min(len(lines), 4), frameon=False
-    )
+    figure.legend([*lines.values()], [*lines], loc="outside lower center", ncols=min(len(lines), 4), frameon=False)
+    return figure
 
 
 def heat_map(axes: Any, values: np.ndarray, limit: float, digits: int, dots: Any = False, **font: Any) -> Any:
@@ -178,8 +177,6 @@ def fill(axes: Any, field: xr.DataArray, box: Box, scale: dict[str, Any]) -> Any
 def isobars(axes: Any, hectopascals: xr.DataArray, box: Box) -> Any:
     field, spacing = crop(hectopascals, box), 4 if box[3] - box[2] < 150 else 8
     levels = np.arange(880, 1100, spacing)
-    lines = axes.contour(
-        field.longitude, field.latitude, field, levels, colors="k", linewidths=0.7 if spacing == 4 else 0.35
-    )
+    lines = axes.contour(field.longitude, field.latitude, field, levels, colors="k", linewidths=2.8 / spacing)
     axes.clabel(lines, fontsize=7 if spacing == 4 else 5, fmt="%d")
     return lines

@@ -8,9 +8,9 @@ import xarray as xr
 
 from support.errors import UserError, listed
 from support.grids import REGIONS, Box, scored_box
+from support.tables import PRINTED_LEADS, caveats
 from support.variables import BASELINES, SYNTHETIC, Channel
 from workflow import drawing
-from workflow.results import PRINTED_LEADS, caveats
 
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
 COSTS = dict(
@@ -23,30 +23,23 @@ class ScorePictures:
     def __init__(self, scores: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
         self.lead = lead or int(scores.lead_hours[0])
         if self.lead not in scores.lead_hours:
-            raise UserError(
-                f"these scores are at {listed(scores.lead_hours.values.tolist(), 8)} h; change --lead-hours"
-            )
+            raise UserError(f"these scores are at {listed([*scores.lead_hours.values], 8)} h; change --lead-hours")
         regions = REGIONS | ({"box": scored} if (scored := scored_box(scores.attrs)) else {})
         self.box, widest = box or regions.get("box", REGIONS["global"]), scores.region.values[0]
         self.region = next((name for name in scores.region.values if regions[name] == self.box), widest)
-        places = {name: name for name in REGIONS} | dict(
-            box="{:g} to {:g} N, {:g} to {:g} E".format(*scored or self.box)
-        )
-        self.place, self.whole = places[self.region], places[widest]
-        self.has_reference = "skill" in scores and (
-            regions[scores.attrs.get("skill_region", "global")] == regions[self.region]
-        )
+        box_name = "{:g} to {:g} N, {:g} to {:g} E".format(*scored or self.box)
+        self.where, self.whole = (box_name if name == "box" else name for name in (self.region, widest))
+        skill_region = scores.attrs.get("skill_region", "global")
+        self.has_reference = "skill" in scores and regions[skill_region] == regions[self.region]
         if regions[self.region] != self.box:
-            self.place = f"{self.whole}, as this box was not scored"
+            self.where = f"{self.whole}, as this box was not scored"
             print(f"the curves are {self.whole}; for this box's, give evaluate.py the same --region")
         own = scores.sel(channel=scores.shown.values)
         channels = [
             Channel(name, None if np.isnan(level) else level, units)
             for name, level, units in zip(own.variable_name.values, own.level.values, own["units"].values, strict=True)
         ]
-        self.looks = {
-            str(name): drawing.look(c.name, c.units) for name, c in zip(scores.shown.values, channels, strict=True)
-        }
+        self.looks = {x: drawing.look(c.name, c.units) for x, c in zip(scores.shown.values, channels, strict=True)}
         self.channels = scores.shown.values[drawing.chosen(channels, asked)].tolist()
         self.scores, self.names = scores, scores.model.values.tolist()
         self.models = [name for name in self.names if name not in BASELINES] or ["persistence"]
@@ -59,6 +52,9 @@ class ScorePictures:
         self.data = f"\n{scores.store}, {scores.grid}, {starts}" + (f"\n{SYNTHETIC}" if scores.synthetic else "")
         self.data += "".join(f"\n{line}" for line in caveats(scores))
 
+    def panels(self, titles: Sequence[str], heading: str, *layout: Any, **options: Any) -> Any:
+        return drawing.panels(titles, heading + self.data, *layout, **options)
+
     def lines(self, axes: Any, values: xr.DataArray, names: Sequence[str], **style: Any) -> None:
         for name in names:
             line = values.sel(model=name).dropna(values.dims[-1])
@@ -66,7 +62,7 @@ class ScorePictures:
             axes.plot(line[line.dims[0]], line, label=name, marker="." if line.size <= 12 else "", **own | style)
 
     def against_lead(self, metric: str) -> Any:
-        figure, axes = drawing.panels(self.channels, f"{metric.upper()}, {self.place}{self.data}")
+        figure, axes = self.panels(self.channels, f"{metric.upper()}, {self.where}")
         for channel, ax in zip(self.channels, axes, strict=True):
             values = self.scores[metric].sel(channel=channel, region=self.region)
             self.lines(ax, values, [name for name in self.names if values.sel(model=name).notnull().any()])
@@ -75,8 +71,7 @@ class ScorePictures:
                 ax.plot(reference.lead_hours, reference, "k.-", label=f"{self.scores.reference} (reference)")
             drawing.lead_axis(ax, self.scores.lead_hours)
             ax.set(ylabel=f"{metric.upper()} ({self.units[channel]})", ylim=(0, None))
-        drawing.legend(figure)
-        return figure
+        return drawing.with_legend(figure)
 
     def skills(self) -> tuple[str, xr.DataArray]:
         """The reference's name, and the skill in percent by model, channel and lead. Without one here, persistence."""
@@ -90,14 +85,13 @@ class ScorePictures:
         reference, skill = self.skills()
         parts = {str(part.channel.item()): part for part in skill.transpose("channel", ...)[:12]}
         parts |= {"mean": skill.mean("channel", skipna=False)} if len(parts) > 1 else {}
-        figure, axes = drawing.panels(list(parts), f"RMSE skill against {reference}, {self.place}{self.data}")
+        figure, axes = self.panels(list(parts), f"RMSE skill against {reference}, {self.where}")
         for values, ax in zip(parts.values(), axes, strict=True):
             ax.axhline(0, color="k", lw=0.8, gid="guide")
             self.lines(ax, values, self.models)
             drawing.lead_axis(ax, self.scores.lead_hours)
             ax.set(ylabel="skill (%)")
-        drawing.legend(figure)
-        return figure
+        return drawing.with_legend(figure)
 
     def costs(self) -> list[str]:
         """Those that are known for several models."""
@@ -106,34 +100,28 @@ class ScorePictures:
     def cost(self) -> Any:
         reference, skill = self.skills()
         skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
-        heading = f"Error at {skill.lead_hours.item()} h against cost, {self.place}{self.data}"
-        figure, axes = drawing.panels([""] * len(self.costs()), heading, size=(4, 3.5))
+        heading = f"Error at {skill.lead_hours.item()} h against cost, {self.where}"
+        figure, axes = self.panels([""] * len(self.costs()), heading, size=(4, 3.5))
         for cost, ax in zip(self.costs(), axes, strict=True):
             for name in self.models:
                 point = self.scores[cost].sel(model=name), 100 - skill.sel(model=name)
                 ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-            ax.set(
-                xlabel=COSTS[cost], xlim=(0, 1.1 * self.scores[cost].max().item()), ylabel=f"RMSE, % of {reference}'s"
-            )
+            ax.set(xlabel=COSTS[cost], ylabel=f"RMSE, % of {reference}'s")
+            ax.set_xlim(0, 1.1 * self.scores[cost].max().item())
             ax.locator_params("x", nbins=5)
-        drawing.legend(figure)
-        return figure
+        return drawing.with_legend(figure)
 
     def bias(self) -> Any:
         valid = self.scores.start.values[0] + np.timedelta64(self.lead, "h")
         when = f", {drawing.title_time(valid)}" if self.scores.starts == 1 else ""
         titles = [t + when for c in self.channels for t in (f"{c}: truth", *(f"{m} - truth" for m in self.models))]
         columns = 1 + len(self.models)
-        figure, axes = drawing.panels(
-            titles, f"Mean truth and bias at {self.lead} h{self.data}", columns, drawing.map_size(self.box)
-        )
+        figure, axes = self.panels(titles, f"Mean truth and bias at {self.lead} h", columns, drawing.map_size(self.box))
         for channel, (first, *others) in zip(self.channels, np.reshape(axes, (-1, columns)), strict=True):
             maps, own = self.at_lead.sel(shown=channel, model=self.models), self.looks[channel]
             truth, bias = own(maps.truth_map), own.scale * maps.bias_map
-            figure.colorbar(
-                drawing.fill(first, truth, self.box, drawing.colour_scale(drawing.crop(truth, self.box), own)),
-                label=own.units,
-            )
+            scale = drawing.colour_scale(drawing.crop(truth, self.box), own)
+            figure.colorbar(drawing.fill(first, truth, self.box, scale), label=own.units)
             scale = drawing.colour_scale(drawing.crop(bias, self.box), own, centred=True)
             filled = [drawing.fill(ax, field, self.box, scale) for ax, field in zip(others, bias, strict=True)]
             figure.colorbar(filled[0], ax=others, label=own.units)
@@ -149,7 +137,7 @@ class ScorePictures:
         tested = "difference_low" in own
         key = "• is significant at 95%, for these seeds" if tested else "too few starts to say what is significant"
         size = max(7, 1.5 + 0.55 * len(leads)), 1 + 0.35 * len(self.channels)
-        figure, axes = drawing.panels(others, f"RMSE against {first}'s, {self.place}\n{key}{self.data}", 1, size)
+        figure, axes = self.panels(others, f"RMSE against {first}'s, {self.where}\n{key}", 1, size)
         change = 100 * own.difference / own.rmse.sel(model=first, channel=own.shown, drop=True)
         change = change.sel(model=others).transpose("model", "shown", "lead_hours")
         limit = max(1.0, float(abs(change).quantile(0.95).fillna(1)))
@@ -168,23 +156,18 @@ class ScorePictures:
         return by_start.groupby(by_start.start.dt.floor("D").rename("day")).mean()
 
     def daily(self) -> Any:
-        figure, axes = drawing.panels(
-            self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}{self.data}"
-        )
+        figure, axes = self.panels(self.channels, f"Daily mean of the RMSE at {self.lead} h, {self.whole}")
         daily = self.daily_rmse()
         for channel, ax in zip(self.channels, axes, strict=True):
             self.lines(ax, daily.sel(shown=channel), self.models)
             ax.set(xlabel="day of the start", ylabel=f"RMSE ({self.units[channel]})")
-        drawing.legend(figure)
-        return figure
+        return drawing.with_legend(figure)
 
     def variability(self) -> Any:
         spread = self.daily_rmse().sel(model=self.models).std("day")
         change = 100 * (spread[1:] / spread.isel(model=0, drop=True) - 1)
-        heading = (
-            f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}, {self.whole}{self.data}"
-        )
-        figure, (ax,) = drawing.panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
+        heading = f"Day-to-day variability of the {self.lead} h RMSE, relative to {self.models[0]}, {self.whole}"
+        figure, (ax,) = self.panels([""], heading, size=(4 + 0.9 * len(self.channels), 2 + 0.4 * len(change)))
         change = change.sel(shown=self.channels)
         image = drawing.heat_map(ax, change.values, float(abs(change).max().fillna(1)), 0)
         figure.colorbar(image, label="change in standard deviation (%)")
@@ -199,9 +182,7 @@ class ScorePictures:
         ratio = (self.scores.spectrum / self.scores.truth_spectrum).isel(wavenumber=slice(1, None))
         channels = [c for c in self.channels if (ratio.sel(shown=c, model=self.models) > 0).any()] or self.channels[:1]
         titles = [f"{channel} at {lead} h" for channel in channels for lead in leads]
-        figure, axes = drawing.panels(
-            titles, f"Global zonal power, relative to the truth's{self.data}", len(leads), (3.4, 2.6)
-        )
+        figure, axes = self.panels(titles, "Global zonal power, relative to the truth's", len(leads), (3.4, 2.6))
         for channel, row in zip(channels, np.reshape(axes, (-1, len(leads))), strict=True):
             for lead, ax in zip(leads, row, strict=True):
                 ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
@@ -209,13 +190,10 @@ class ScorePictures:
                 ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
                 drawing.logarithmic(ax, "x")
                 drawing.logarithmic(ax, "y")
-        drawing.legend(figure)
-        return figure
+        return drawing.with_legend(figure)
 
     def __iter__(self) -> Iterator[drawing.Picture]:
-        yield from (
-            (metric, self.against_lead(metric)) for metric in ("rmse", "crps", "activity") if metric in self.scores
-        )
+        yield from ((name, self.against_lead(name)) for name in ("rmse", "crps", "activity") if name in self.scores)
         draw = [self.skill, self.bias, self.daily]
         if self.whole == "global":
             draw.append(self.spectra)

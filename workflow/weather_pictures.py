@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from formats.made import Made
+from formats.forecast_files import ForecastFiles
 from formats.places import read_values
 from support.errors import UserError, listed
 from support.grids import Box
@@ -21,35 +21,37 @@ PRESSURE = "mean_sea_level_pressure"
 
 
 class WeatherMaps:
-    def __init__(self, made: Made, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None) -> None:
-        start = parse_start(when) if when else int(made.starts[0])
-        if start not in made.held:
-            raise UserError(f"{made.path} has no forecast from {dates(start)}, only from {list_times(made.starts)}")
-        if len(made.starts) > 1 and not when:
-            print(f"drawing the first of {len(made.starts)} starts; the last is --start {dates(made.starts[-1])}")
-        grid, leads, every = made.grid, sorted(made.held[start]), made.channels()
-        first = next(made.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
+    def __init__(
+        self, files: ForecastFiles, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None
+    ) -> None:
+        start = parse_start(when) if when else int(files.starts[0])
+        if start not in files.held:
+            raise UserError(f"{files.path} has no forecast from {dates(start)}, only from {list_times(files.starts)}")
+        if len(files.starts) > 1 and not when:
+            print(f"drawing the first of {len(files.starts)} starts; the last is --start {dates(files.starts[-1])}")
+        grid, leads, every = files.grid, sorted(files.held[start]), files.channels()
+        first = next(files.run(start, 0, leads[:1], every, grid))  # a level that only other variables have is NaN
         every = [c for c, values in zip(every, first, strict=True) if not c.level or not np.isnan(values).all()]
         self.channels = {labels(every)[i]: every[i] for i in drawing.chosen(every, asked)}
         self.hours, self.box = [STEP * lead for lead in leads], box or grid.bounds(to_poles=True)
         if lead and lead not in self.hours:
             raise UserError(f"this forecast has {listed(self.hours[::-1])} h; change --lead-hours")
         self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
-        self.valid, self.members = dates(start + np.array(self.hours)), made.members if made.members > 1 else 0
-        self.earth = made.attrs.get("synthetic") != "1"
-        name = made.attrs.get("model", "Forecast") if made.ours else made.path.resolve().name
+        self.valid, self.members = dates(start + np.array(self.hours)), files.members if files.members > 1 else 0
+        self.earth = files.attrs.get("synthetic") != "1"
+        name = files.attrs.get("model", "Forecast") if files.ours else files.path.resolve().name
         self.heading = marked(f"{name}, from {drawing.title_time(dates(start))}", not self.earth)
-        if "ECMWF" in made.attrs.get("attribution", ""):
+        if "ECMWF" in files.attrs.get("attribution", ""):
             self.heading += CREDIT
 
         pressure = [channel for channel in every if channel.name == PRESSURE]
-        self.read(made, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
+        self.read(files, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
         self.pressure = self.means[pressure[0]] if pressure else None
 
-    def read(self, made: Made, start: int, leads: Sequence[int], channels: Sequence[Channel]) -> None:
+    def read(self, files: ForecastFiles, start: int, leads: Sequence[int], channels: Sequence[Channel]) -> None:
         """Keep the members' mean and spread in the box, as (lead, latitude, longitude) in forecasters' units."""
-        coords, means, spreads = dict(latitude=made.grid.lat, longitude=made.grid.lon), [], []
-        for (frame,) in made.read(np.array([start]), leads, channels, made.grid):
+        coords, means, spreads = dict(latitude=files.grid.lat, longitude=files.grid.lon), [], []
+        for (frame,) in files.read(np.array([start]), leads, channels, files.grid):
             members = drawing.crop(xr.DataArray(frame, coords, ("number", "channel", *coords)), self.box)
             means.append(members.mean("number", skipna=False))
             spreads += [members.std("number", ddof=1, skipna=False)] if self.members else []

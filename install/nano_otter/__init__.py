@@ -7,22 +7,27 @@ an import is taken within the package, so that it cannot meet a user's own `mode
 import builtins
 import importlib
 import sys
+import warnings
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 HERE = Path(__file__).parent
 ROOT = HERE if (HERE / "model.py").exists() else HERE.parent.parent  # a wheel's copy, or the checkout of `pip -e`
-OWN = {file.relative_to(ROOT).parts[0].removesuffix(".py") for glob in ("*.py", "*/*.py") for file in ROOT.glob(glob)}
-COMMANDS = {name: name for name in ("data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench")}
-COMMANDS["data"] = "workflow.conversion"
 __path__ = [str(ROOT)]
 __all__ = ["Design", "UserError", "at", "forecast", "load"]
 
 
+def is_ours(name: str) -> bool:
+    """Whether this very module is in the checkout. So a scratch folder such as numpy/ hides no library."""
+    path = ROOT.joinpath(*name.split("."))
+    exists = path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()
+    return exists and name.partition(".")[0] not in sys.stdlib_module_names
+
+
 def own_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
-    if not level and name.partition(".")[0] in OWN:
+    if not level and any(map(is_ours, [name, *(f"{name}.{item}" for item in fromlist or ())])):
         globals, level = {"__package__": __name__}, 1
     return __import__(name, globals, locals, fromlist, level)
 
@@ -37,17 +42,26 @@ class Importer(SourceFileLoader):
             spec.loader = cls(name, spec.origin)
         return spec
 
+    def run(self, namespace: dict[str, Any]) -> None:
+        namespace["__builtins__"] = vars(builtins) | {"__import__": own_import}
+        exec(super().get_code(self.name) or "", namespace)
+
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
-        super().exec_module(module)
+        self.run(vars(module))
+
+    def get_code(self, name: str) -> CodeType:
+        """What `python -m` runs, in place of `exec_module`."""
+        return compile("__loader__.run(globals())", f"<{name}>", "exec")
 
 
 sys.meta_path.insert(0, Importer)
+warnings.filterwarnings("ignore", r"'nano_otter\.\w+' found in sys.modules")  # by `python -m`, for those imported here
 
 from .forecast import at, forecast  # noqa: E402
 from .model import Design, load  # noqa: E402
 from .support.cli import command  # noqa: E402
 from .support.errors import UserError  # noqa: E402
+from .support.runs import COMMANDS  # noqa: E402
 
 
 def main() -> None:
@@ -58,5 +72,5 @@ def main() -> None:
         print(f"usage: nano-otter {'|'.join(COMMANDS)} [--help] ...", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
     sys.argv[:2] = [f"nano-otter {name}"]
-    module = importlib.import_module(f"{__name__}.{COMMANDS[name]}")
+    module = importlib.import_module(f"{__name__}.{name}")
     command(module.main, module.LESS_MEMORY)

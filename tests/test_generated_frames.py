@@ -1,4 +1,4 @@
-"""The frames that a teacher makes for its student."""
+"""The frames that a teacher generates for its student."""
 
 import itertools
 import re
@@ -16,9 +16,8 @@ import forecast
 import model
 import train
 from support.errors import UserError
-from tests.helpers import CPU, convert, everything, log, run, same_weights, weather
-from workflow import trajectories
-from workflow.members import run_members
+from support.record import read_record
+from tests.helpers import CPU, convert, everything, log, run, same_weights, weather, without_probe
 
 STUDENT = f"{CPU} --student-blocks 2 --steps 4"
 
@@ -38,11 +37,11 @@ def made_for(monkeypatch, *flags):
 @torch.no_grad()
 def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, monkeypatch, capsys):
     made = made_for(monkeypatch, "--made-frames 30 --out student --teacher", wet / "run")
-    assert re.search(r"makes 36 frames to learn from: about \d\d:\d\d, and 0.3 MB", capsys.readouterr().out)
+    assert re.search(r"generates 36 frames: about \d\d:\d\d, and 0.3 MB", capsys.readouterr().out)
     teacher = model.load(wet / "run")
     frames, times = torch.from_numpy(everything(made)).unflatten(0, (3, 16)), made.times.reshape(3, 16)
     assert teacher.record.periods.train.holds(times[:, :4]).all()
-    expected = torch.cat(list(run_members(teacher, frames[:, :4], times[:, 3], 12, 1, 0)), 1)
+    expected = torch.cat(list(model.forecast_members(teacher, frames[:, :4], times[:, 3], 12, 1, 0)), 1)
     torch.testing.assert_close(
         frames[:, 4:] / teacher.scale, expected / teacher.scale, rtol=0, atol=0.01, equal_nan=True
     )
@@ -50,34 +49,36 @@ def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, mo
     assert len(rows) == 3 * 11 and ((rows - 3) // 16 == (rows + 2) // 16).all()
 
 
-def test_a_short_store_gets_made_frames_by_itself_and_they_leave_with_the_run(trained, capsys):
+def test_a_short_store_gets_generated_frames_by_itself_and_they_leave_with_the_run(trained, capsys):
     convert(weather(8))
     run(distill, "--student-blocks 2 --data store --out short --teacher", trained)
     run(distill, "--student-blocks 2 --out long --teacher", trained)
     run(distill, "--student-blocks 2 --data store --made-frames 0 --out off --teacher", trained)
-    counts = [model.read_record(name).settings["made_frames"] for name in ("short", "long", "off")]
-    assert counts == [np.ceil(len(log("short")) * 2 / 4), 0, 0] and capsys.readouterr().out.count("teacher makes") == 1
+    counts = [read_record(name).settings["made_frames"] for name in ("short", "long", "off")]
+    assert (
+        counts == [np.ceil(len(log("short")) * 2 / 4), 0, 0] and capsys.readouterr().out.count("teacher generates") == 1
+    )
     run(distill, "--resume --out short")
-    assert "teacher makes" not in capsys.readouterr().out and not Path("short/made-frames").exists()
+    assert "teacher generates" not in capsys.readouterr().out and not Path("short/made-frames").exists()
 
 
 def test_the_default_count_stays_within_its_disk(trained, monkeypatch):
     convert(weather(8))
-    monkeypatch.setattr(trajectories, "MOST_BYTES", 80 * 2 * 4 * 17 * 32)
+    monkeypatch.setattr(distill, "MOST_BYTES", 80 * 2 * 4 * 17 * 32)
     assert len(made_for(monkeypatch, "--steps 9999 --data store --teacher", trained).times) == 80
 
 
-def test_made_frames_never_pass_for_analyses(trained, monkeypatch):
+def test_generated_frames_never_pass_for_analyses(trained, monkeypatch):
     path = made_for(monkeypatch, "--made-frames 12 --out student --teacher", trained).path
     for script, flags in (evaluate, "--data"), (forecast, ""), (train, "--data"):
-        with pytest.raises(UserError, match="frames that a teacher made"):
+        with pytest.raises(UserError, match="frames that a teacher generated"):
             run(script, *([] if script is train else [trained]), flags, path)
 
 
 def test_making_resumes_to_the_same_bits(trained, monkeypatch, capsys):
     flags = STUDENT, "--made-frames 60 --teacher", trained
     run(distill, *flags, "--out whole")
-    append, calls = trajectories.append, itertools.count()
+    append, calls = distill.append, itertools.count()
 
     def stop_in_the_third(path, *args):
         if next(calls) == 2:
@@ -86,18 +87,19 @@ def test_making_resumes_to_the_same_bits(trained, monkeypatch, capsys):
             raise KeyboardInterrupt
         append(path, *args)
 
-    monkeypatch.setattr(trajectories, "append", stop_in_the_third)
+    monkeypatch.setattr(distill, "append", stop_in_the_third)
     with pytest.raises(KeyboardInterrupt):
         run(distill, *flags, "--out broken")
     with pytest.raises(UserError, match="continue it with --resume"):
         run(distill, *flags, "--seed 1 --out broken")
     run(distill, CPU, "--resume --out broken")
-    assert "makes 36 more frames" in capsys.readouterr().out and same_weights("whole", "broken")
+    assert "generates 36 more frames" in capsys.readouterr().out and same_weights("whole", "broken")
 
 
 @pytest.mark.parametrize("factor", [torch.nan, 3])
 def test_a_trajectory_that_blows_up_is_dropped(factor, trained, monkeypatch, capsys):
     forward = model.Forecaster.forward
+    trained = without_probe(trained)
 
     def unstable_at_noon(self, time, *rest):  # a pass is 12 h, so only starts at 00 and 12 UTC meet it
         return forward(self, time, *rest) * (factor if time[0] % 24 == 12 else 1)

@@ -1,4 +1,4 @@
-"""Forecasts that were already made, by anyone. Each run is read as an analysis would be, along its valid times."""
+"""Anyone's forecast files. Each run is read as an analysis would be, along its valid times."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from formats.choosing import keep_names
-from formats.fields import SINCE_START, UNSAID, Field, Unusable, conversion
+from formats.fields import SINCE_START, UNSAID, Field, Unusable, unit_factors
 from formats.files import is_weather, open_file, weather_files
 from formats.frames import BLOCK_BYTES, Reader, is_running_total
 from support.errors import UserError, attempt
@@ -21,7 +21,7 @@ from support.periods import STEP, Period
 from support.variables import Channel
 
 
-def is_made(path: Path) -> bool:
+def holds_forecasts(path: Path) -> bool:
     """Whether a path names forecasts, rather than a checkpoint."""
     if path.is_dir():
         return not any((path / name).exists() for name in ("model.pt", "log.csv")) and any(weather_files(path))
@@ -61,7 +61,7 @@ def six_hourly(totals: dict[int, np.ndarray], summed: float, trusted: bool) -> d
     return {x: np.sum([totals[y] for y in own], 0) for x, own in parts.items() if totals.keys() >= {*own}}
 
 
-class Made:
+class ForecastFiles:
     """A forecast file, or a folder of one model's. Leads are in steps, and NaN is a value that it lacks."""
 
     def __init__(self, path: Path) -> None:
@@ -110,7 +110,7 @@ class Made:
         for field in self.fields:
             if channel := truth.get(field.name.lower()):
                 field.name, field.to = channel.name, channel.units
-                if field.units and channel.units and not conversion(field.units, channel.units):
+                if field.units and channel.units and not unit_factors(field.units, channel.units):
                     self.faults[field.name] = f"is in {field.units!r}, not a kind of {channel.units}"
                     field.levels = []
 

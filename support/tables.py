@@ -1,24 +1,16 @@
-"""Scores as printed tables, and as files that never destroy earlier ones."""
+"""Scores as printed tables."""
 
-import itertools
-import shutil
-import time
+from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from formats.scores import Reference, write_csv
-from support.errors import UserError, listed
-from support.files import atomic, in_turn, scratch, sweep
-from support.variables import BASELINES, marked
-from workflow.significance import FEWEST_STARTS
+from support.errors import listed
+from support.variables import BASELINES, Channel, marked
 
 Row = tuple[str, Iterable[str]]
-RESULTS = "plots", "scores.csv", "scores.nc"
 PRINTED_LEADS = 6, 24, 72, 120, 240
 
 
@@ -55,7 +47,7 @@ def score_table(scores: xr.Dataset, metric: str) -> str:
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values)
 
 
-def difference_table(scores: xr.Dataset) -> str:
+def difference_table(scores: xr.Dataset, fewest_starts: int) -> str:
     first, *others = [name for name in scores.model.values if name not in BASELINES]
     rows: list[Row] = []
     for channel in scores.shown.values:
@@ -68,40 +60,9 @@ def difference_table(scores: xr.Dataset) -> str:
     if "difference_high" in scores:
         note = "The 95% interval covers the luck of these starts. It does not cover the seed: compare several of those."
     else:
-        note = f"An interval needs {FEWEST_STARTS} starts, so any of these may be noise: of the starts, or of the seed."
+        note = f"An interval needs {fewest_starts} starts, so any of these may be noise: of the starts, or of the seed."
     title = f"{scores.region.item()} RMSE less that of {first}\n{note}"
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
-
-
-def reference_file(path: Path, out: Path) -> Path:
-    file = path / "scores.nc" if path.is_dir() else path
-    if file.resolve() in [(out / name).resolve() for name in RESULTS]:
-        raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
-    return file
-
-
-def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset) -> xr.DataArray:
-    """A `comparison`, with NaN where either side lacks starts that the other has: by persistence, or else by count."""
-    region = reported_region(scores)
-    rmse, own = xr.align(rmse, scores.sel(region=region, model="persistence", drop=True))
-    same = (own.starts_scored >= 0.95 * scores.sizes["start"]).values
-    for i, j in np.ndindex(same.shape):
-        key = own.variable_name.values[i], np.nan_to_num(own.level.values[i]) or None, region, own.lead_hours.values[j]
-        if theirs := reference.persistence.get(key):
-            some_points = own.area_scored.values[i, j] < 0.9999  # such as a pole's, which the reference may have
-            same[i, j] = abs(own.rmse.values[i, j] / theirs - 1) < (5e-3 if some_points else 1e-4)
-    if not same.all():
-        leads = listed(own.lead_hours.values[~same.all(0)].tolist())
-        print(f"skill is left out at {leads} h, where the reference has other starts")
-    return rmse.where(same)
-
-
-def add_skill(scores: xr.Dataset, name: str, rmse: xr.DataArray) -> None:
-    """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's RMSE."""
-    scores["reference_rmse"], region = rmse, reported_region(scores)
-    ratio = scores.rmse.sel(region=region, drop=True) / rmse
-    scores["skill"] = (1 - ratio).mean("channel", skipna=False)
-    scores.attrs.update(reference=name, skill_region=region, skill_channels=" ".join(rmse.channel.values))
 
 
 def skill_table(scores: xr.Dataset) -> str:
@@ -131,20 +92,18 @@ def cost_table(cost: xr.Dataset) -> str:
         "seconds": [f"{x:.3g}" for x in wait],
     }
     if len(work) > 1:
-        columns |= {
-            "less work": [f"{x:.2f} x" for x in work[0] / work],
-            "faster": [f"{x:.2f} x" for x in wait[0] / wait],
-        }
+        columns["less work"] = [f"{x:.2f} x" for x in work[0] / work]
+        columns["faster"] = [f"{x:.2f} x" for x in wait[0] / wait]
     rows = [(f"  {name}", cells) for name, *cells in zip(cost.model.values, *columns.values(), strict=True)]
     title = "size, training time with any parent's or teacher's, and one ten-day forecast here"
     return table(title, columns, rows, cost.model.values, 14)
 
 
-def report(scores: xr.Dataset, metric: str | None) -> None:
+def report(scores: xr.Dataset, metric: str | None, fewest_starts: int) -> None:
     for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
         print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
     if "difference" in scores:
-        print(difference_table(printed(scores)))
+        print(difference_table(printed(scores), fewest_starts))
     if "skill" in scores:
         print(skill_table(scores))
     if scores.parameters.count():
@@ -161,28 +120,11 @@ def caveats(scores: xr.Dataset) -> list[str]:
     return [f"{note.model.item()}: {note.item()}" for note in scores.get("caveat", []) if note.item()]
 
 
-def set_aside(out: Path) -> None:
-    """Move a folder's results into a new one under earlier/. scores.nc is copied, so that a reader always finds one."""
-    sweep(out / "plots")
-    held = [path for name in RESULTS if (path := out / name).exists()]
-    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(held[-1].stat().st_mtime))
-    aside = next(new for i in itertools.count(1) if not (new := out / "earlier" / f"{stamp}-{i}").exists())
-    with scratch(out) as folder:
-        aside.mkdir(parents=True)
-        for path in held:
-            (Path(shutil.copy2(path, folder)) if path.suffix == ".nc" else path).rename(aside / path.name)
-    print(f"moved the earlier results to {aside}")
-
-
-def save_scores(scores: xr.Dataset, out: Path) -> None:
-    """Write both files. Different scores in that folder are set aside first, so even a kill leaves no mixed pair."""
-    with in_turn(out), atomic(out / "scores.csv") as csv, atomic(out / "scores.nc") as netcdf:
-        scores.to_netcdf(netcdf, engine="netcdf4")
-        write_csv(scores, csv)
-        with suppress(OSError):
-            old, new = (xr.load_dataset(file, engine="netcdf4") for file in (out / "scores.nc", netcdf))
-            old, new = (x.drop_vars("forecast_seconds", errors="ignore") for x in (old, new))  # no two timings agree
-            if old.identical(new) and csv.read_bytes() == (out / "scores.csv").read_bytes():
-                return
-        if (out / "scores.nc").exists() or (out / "scores.csv").exists():
-            set_aside(out)
+def report_left_out(reasons: dict[Channel, str]) -> None:
+    """A line for each reason, with each variable and its levels."""
+    for reason in dict.fromkeys(reasons.values()):
+        levels: dict[str, list[str]] = defaultdict(list)
+        for channel in [channel for channel in reasons if reasons[channel] == reason]:
+            levels[channel.name] += [f"{channel.level:g}"] if channel.level else []
+        names = [f"{name} ({listed(own, 3)} hPa)" if own else name for name, own in levels.items()]
+        print(f"not scored, as {reason}: {', '.join(names)}")

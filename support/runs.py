@@ -1,0 +1,154 @@
+"""Run folders: choosing one, finding one, and describing one with its settings and a copy of its code."""
+
+import itertools
+import json
+import os
+import sys
+import time
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+
+from support.cli import Flags
+from support.errors import UserError
+from support.files import atomic, locked, scratch
+from support.log import LOG_COLUMNS
+from support.processes import RANK, agreed, joined
+from support.record import Record, read_record
+
+RUNS = Path("runs")
+GENERATED = "made-frames"  # in a student's folder while it trains: the store of its teacher's trajectories
+ROOT = Path(__file__).parent.parent
+COMMANDS = "data", "train", "distill", "evaluate", "forecast", "pretrained", "plot", "bench"
+
+
+def newest_run(students: bool = True) -> str:
+    for file in sorted(RUNS.glob("*/model.pt"), key=lambda file: file.stat().st_mtime, reverse=True):
+        record = read_record(file)
+        if record.finished and (students or not record.student):
+            print(f"using the newest finished run, {file.parent}")
+            return str(file.parent)
+    raise UserError(f"there is no finished run in {RUNS}/; run train.py or pretrained.py first, or name a checkpoint")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a path is a run or its model, rather than forecast files."""
+    if not path.exists():
+        raise UserError(f"there is no checkpoint or forecast at {path}; name a run folder, or a forecast's files")
+    if path.is_dir():
+        return any((path / name).exists() for name in ("model.pt", "log.csv"))
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())  # as torch.save writes it
+    return path.suffix == ".pt"
+
+
+def folder_of(checkpoint: str | Path) -> Path:
+    path = Path(checkpoint).resolve()
+    return path if path.is_dir() else path.parent
+
+
+def run_name(checkpoint: str | Path) -> str:
+    return folder_of(checkpoint).name
+
+
+def distinct_names(names: Sequence[str], paths: Sequence[Path], taken: Sequence[str]) -> list[str]:
+    """Where names clash, their paths from the folder that they share; and where those do too, with a number."""
+    shared = os.path.commonpath([path.resolve().parent.parent for path in paths] or [Path()])
+    clash = [[*names, *taken].count(name) > 1 for name in names]
+    new = [os.path.relpath(path.resolve(), shared) if clash[i] else names[i] for i, path in enumerate(paths)]
+    return [name if new.count(name) == 1 else f"{names[i]}-{i + 1}" for i, name in enumerate(new)]
+
+
+def store_of(record: Record, checkpoint: str | Path) -> str:
+    """The store that a model trained on. model.pt has a short path; its run's settings.json has the whole one."""
+    short = Path(record.store)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # the file has travelled alone
+        whole = Path(json.loads((folder_of(checkpoint) / "settings.json").read_text())["store"])
+        if not short.is_absolute() and whole.name == short.name and whole.exists():
+            return str(whole)
+    return str(short)
+
+
+def new_folder() -> str:
+    """Make one, so that runs which start in the same second get one each."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{i}" for i in itertools.count(1)))
+    RUNS.mkdir(exist_ok=True)
+    while True:
+        with suppress(FileExistsError):
+            (folder := RUNS / next(names)).mkdir()
+            return str(folder)
+
+
+@contextmanager
+def run_folder(typed: Flags) -> Iterator[tuple[str, bool]]:
+    """Lock --out or a new folder, and yield it with whether to resume a run there. Under torchrun, join the others."""
+    if typed.get("resume") and "out" not in typed:
+        raise UserError("--resume needs --out, the run's folder")
+    source_code()  # read it now, before the user edits it for the next run
+    with joined(typed.get("device")):
+        out = agreed(typed.get("out") or (new_folder() if RANK == 0 else None))
+        with locked(Path(out), new=not typed.get("out")) if RANK == 0 else nullcontext():
+            yield out, has_begun(out, typed.get("resume", False))
+
+
+def has_begun(out: str, resume: bool) -> bool:
+    """Whether a folder holds a run to resume. Never lets one be overwritten."""
+    log, state, model, generated = (Path(out, name) for name in ("log.csv", "resume.pt", "model.pt", GENERATED))
+    stepped = model.exists() or generated.exists() or (log.exists() and log.read_text().strip() != LOG_COLUMNS)
+    if not stepped and not (state.exists() and read_record(state).step):
+        return resume and state.exists()  # if it failed before its first step, there is nothing to lose
+    if not state.exists():
+        advice = f"use --init-from {out} with another --out" if model.exists() else "start again with another --out"
+        raise UserError(f"{out} already holds a run, with no resume.pt; {advice}")
+    if not resume:
+        raise UserError(f"{out} already holds a run; continue it with --resume, or choose another --out")
+    return True
+
+
+@cache
+def source_code() -> dict[Path, bytes]:
+    """The commands, their three folders, and whatever else a fork has imported from this checkout."""
+    files = [ROOT / f"{name}.py" for name in COMMANDS]
+    files += [file for folder in ("support", "formats", "workflow") for file in (ROOT / folder).glob("*.py")]
+    imported = [str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())]
+    files += [Path(file) for file in imported if file.startswith(f"{ROOT}/") and file.endswith(".py")]
+    names = {file.relative_to(ROOT) for file in files}
+    ours = [name for name in names if all(map(str.isidentifier, name.parent.parts))]  # not a .venv in the checkout
+    return {name: (ROOT / name).read_bytes() for name in ours if (ROOT / name).is_file()}
+
+
+def code_copies(run: Path) -> list[Path]:
+    """A run's folder `code`, then `code-2` and so on if it was resumed with other code."""
+    names = itertools.chain(["code"], (f"code-{i}" for i in itertools.count(2)))
+    return list(itertools.takewhile(Path.exists, (run / name for name in names)))
+
+
+def own_code_advice(checkpoint: str | Path) -> str:
+    copies = code_copies(folder_of(checkpoint))
+    return "undo the change, or run the code that trained it" + (f", in {copies[-1]}/" if copies else "")
+
+
+def keep_code(run: Path) -> None:
+    copies, source = code_copies(run), source_code()
+    with suppress(IndexError, OSError):  # there is no copy yet, or it lacks a file
+        if all((copies[-1] / name).read_bytes() == text for name, text in source.items()):
+            return
+    with scratch(run) as folder:
+        for name, text in source.items():
+            (folder / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "code" / name).write_bytes(text)
+        (folder / "code").rename(run / (f"code-{len(copies) + 1}" if copies else "code"))
+
+
+def describe(run: Path, record: Record, design: Flags, parameters: int) -> None:
+    """Keep the code, and write settings.json for people and scripts. nanoOtter reads only the store's path there."""
+    if RANK == 0:
+        keep_code(run)
+        info = record.to_plain()
+        about = record.settings | {name: value for name, value in design.items() if name in record.settings}
+        about |= {key: info[key] for key in ("store", "periods", "source", "steps")} | dict(parameters=parameters)
+        with atomic(run / "settings.json") as partial:
+            partial.write_text(json.dumps(about, indent=2) + "\n")
