@@ -36,6 +36,7 @@ from model import Forecaster, forecast_members, load, place_from_file, save
 from support import cli, hardware, processes, runs, tables
 from support.cli import AUTO, COUNT, REAL, SHARE, WHOLE, Flags
 from support.errors import UserError, size_text
+from support.files import check_disk
 from support.periods import STEP, Period, spread
 from support.processes import HIDE_BARS, RANK
 from train import LESS_MEMORY, Loss
@@ -277,12 +278,9 @@ def prepare_store(path: Path, teacher: Forecaster, student: Forecaster, store: S
     meta, length = path / "meta.json", student.history + steps
     done = json.loads(meta.read_text())["frames"] // length if meta.exists() else 0
     left = count - done
-    size, free = left * length * store.frames[0].nbytes, shutil.disk_usage(path.parent).free
-    if size > free:
-        raise UserError(
-            f"the teacher's frames need {size_text(size)}, and {path.parent} has {size_text(free)} free; "
-            f"make room, or start a run with --made-frames under {left * steps * free / size:.0f}"
-        )
+    size = left * length * store.frames[0].nbytes
+    fits = shutil.disk_usage(path.parent).free * steps / (length * store.frames[0].nbytes)
+    check_disk("the teacher's data", size, path, f"make room, or start a run with --made-frames under {fits:.0f}")
     if left:
         wait = tqdm.format_interval(left * teacher.passes(steps) * evaluate.pass_seconds([teacher])[0])
         frames = f"{left * steps:,} more frames" if done else f"{left * steps:,} frames"

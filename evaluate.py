@@ -41,7 +41,7 @@ from support.files import cached
 from support.grids import GRID_AXES, REGIONS, Box, Grid, parse_region, regions_within
 from support.hardware import Device, Precision
 from support.periods import STEP, Period, dates, lead_steps, within
-from support.scores import Reference, check_reference_is_kept, save_scores
+from support.scores import RESULTS, Reference, save_scores
 from support.variables import BASELINES, HEADLINE, Channel, channel_coords, is_accumulated, labels, shown
 from train import default_periods, fair_crps
 
@@ -311,8 +311,9 @@ class Climatology:
         self.store, self.rows, self.days = store, rows, days_of(store, truth)
         self.seasonal = covers(store.times[rows], self.days, years=1)
         self.gives_anomalies = bool(given) or covers(store.times[rows], self.days, years=2)
-        self.kind, self.period = "seasonal" if self.seasonal else "plain mean", Period.spanning(store.times[rows])
-        print(f"climatology: {self.kind}, of {self.period}" + ("" if self.seasonal else ", which lacks these seasons"))
+        kind, period = "seasonal" if self.seasonal else "plain mean", Period.spanning(store.times[rows])
+        self.attrs = dict(climatology=kind, climatology_period=str(period))
+        print(f"climatology: {kind}, of {period}" + ("" if self.seasonal else ", which lacks these seasons"))
         if not self.gives_anomalies:
             print("ACC and activity are left out, as they need two other years of these seasons")
         if not self.seasonal:
@@ -567,17 +568,10 @@ FEWEST_STARTS = 240  # with fewer, a block is too short for the interval to hold
 RESAMPLES = 1000
 
 
-def bootstrap_weights(starts: int) -> np.ndarray:
-    """(RESAMPLES, starts): each row draws blocks of consecutive starts, which wrap round, and sums to 1."""
-    firsts = np.random.default_rng(0).integers(starts, size=(RESAMPLES, BLOCKS, 1))
-    drawn = ((firsts + np.arange(starts // BLOCKS)) % starts).reshape(RESAMPLES, -1)
-    return np.stack([np.bincount(row, minlength=starts) for row in drawn]) / drawn.shape[1]
-
-
 def differences(mse: xr.DataArray) -> dict[str, xr.DataArray]:
     """Each model's RMSE minus the first's, from their mean squared errors by start; and the ends of its 95% interval.
 
-    The bootstrap is paired: all models get the same resampled starts. NaN is a start that was not scored.
+    It is a paired block bootstrap: all models get the same resampled starts. NaN is a start that was not scored.
     """
     mse = mse.drop_sel(model=list(BASELINES), errors="ignore")
     if mse.sizes["model"] < 2:
@@ -588,9 +582,12 @@ def differences(mse: xr.DataArray) -> dict[str, xr.DataArray]:
         return rmse[dict(model=slice(1, None))] - rmse.isel(model=0, drop=True)
 
     result, scored = difference(mse.mean("start")), mse.isel(model=0, drop=True).notnull()
-    if mse.sizes["start"] < FEWEST_STARTS:
+    if (starts := mse.sizes["start"]) < FEWEST_STARTS:
         return dict(difference=result)
-    weights = xr.DataArray(bootstrap_weights(mse.sizes["start"]), dims=("resample", "start"))
+    firsts = np.random.default_rng(0).integers(starts, size=(RESAMPLES, BLOCKS, 1))
+    drawn = ((firsts + np.arange(starts // BLOCKS)) % starts).reshape(RESAMPLES, -1)  # blocks, which wrap round
+    counts = np.stack([np.bincount(row, minlength=starts) for row in drawn])
+    weights = xr.DataArray(counts / drawn.shape[1], dims=("resample", "start"))
     means = xr.dot(mse.fillna(0), weights, optimize=True) / xr.dot(scored, weights, optimize=True)
     margin = STUDENT_T * difference(means).std("resample", skipna=False).where(scored.sum("start") >= FEWEST_STARTS)
     return dict(difference=result, difference_low=result - margin, difference_high=result + margin)
@@ -733,9 +730,7 @@ def score(
         model.maybe_compile(compile, batches * model.passes(evalset.leads[-1]), batch_size * members)
     scores = describe(run_forecasts(candidates, evalset, climatology, batch_size, device), candidates, evalset)
     scores.update(cost.reindex(model=scores.model))
-    scores.attrs["climatology"] = climatology.kind if climatology else "none"
-    if climatology:
-        scores.attrs["climatology_period"] = str(climatology.period)
+    scores.attrs |= climatology.attrs if climatology else dict(climatology="none")
     if reference:
         add_skill(scores, theirs.name, on_same_starts(their_rmse, theirs, scores))
     return scores
@@ -768,8 +763,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not out:
         run = paths[0] if len(paths) == 1 and runs.is_checkpoint(paths[0]) else Path()
         out = (run if run.is_dir() else run.parent) / "scores"
-    if flags["reference"]:
-        check_reference_is_kept(flags["reference"], out)
+    if flags["reference"] and flags["reference"].resolve() in [(out / x).resolve() for x in ("", *RESULTS)]:
+        raise UserError(f"the new scores would take the place of the reference in {out}; choose another --out")
     hardware.reuse_freed_memory()
     scores = score(*paths, **flags)
     save_scores(scores, out)

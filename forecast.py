@@ -13,7 +13,6 @@ takes a dataset or the same sources, and returns a dataset.
 
 import argparse
 import math
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,8 +32,9 @@ from formats.forecasts import Layout, is_forecast, joined, write
 from formats.grib import MOST_MEMBERS, PARAMETERS
 from formats.places import Places, interpolate, parse_places
 from model import Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
-from support.cli import MIRROR, REAL, Parser, command, inference_flags, lead_hours
-from support.errors import UserError, listed, needs_extra, size_text
+from support.cli import MIRROR, REAL, Parser, command, inference_flags
+from support.errors import UserError, listed, needs_extra
+from support.files import check_disk
 from support.grids import Box, parse_region
 from support.hardware import Device, Precision, check_fits, pick_device
 from support.periods import STEP, dates, lead_steps, parse_start
@@ -186,11 +186,8 @@ def check_outs(
             print(f"left out, as GRIB has no standard parameter for them: {listed(lacking)}")
     most = dict(netcdf=4 * members * points, grib=members * (2 * points + 200), csv=350 * len(places))  # bytes a map
     size = steps * len(channels) * sum(most[kind] for kind in kinds)
-    free = min(shutil.disk_usage(next(x for x in out.resolve().parents if x.exists())).free for out in outs)
-    if size > free:
-        raise UserError(
-            f"the forecast is {size_text(size)}, with {size_text(free)} free; ask for fewer leads or members"
-        )
+    for out in outs:
+        check_disk("the forecast", size, out, "ask for fewer leads or members")
 
 
 # ---- The command
@@ -203,7 +200,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="files that data.py reads, a store, ecmwf or weatherbench2")
     add("--mirror", metavar="URL", help=MIRROR)
     add("--start", metavar="TIME", help="in UTC, such as 2026-02-01T12 (the latest time in the files)")
-    add("--lead-hours", type=lead_hours, default=240, metavar="H", help="the longest lead (%(default)s)")
+    add("--lead-hours", type=int, default=240, metavar="H", help="the longest lead (%(default)s)")
     inference_flags(parser)
     add("--vars", nargs="+", metavar="NAME", help="variables or channels to write, such as msl z500 (all)")
     add("--levels", nargs="+", type=REAL, metavar="HPA", help="pressure levels to write (all)")
@@ -224,7 +221,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | None:
     """Run the model once, for all the files. If that turns out to be done already, returns its start instead."""
-    model, steps = load(args.checkpoint), args.lead_hours // STEP
+    steps, model = lead_steps(args.lead_hours), load(args.checkpoint)
     members, columns = ensemble_size([model], args.members), kept_columns(model, args.vars, args.levels)
     channels, grid = [model.channels[i] for i in columns], model.grid.part(box)[0] if box else model.grid
     outs = args.out or [Path("forecasts", "{start}.csv" if places else "{start}.nc")]

@@ -699,9 +699,7 @@ def ensemble_size(models: Iterable[Forecaster], asked: int | None) -> int:
     return 1
 
 
-def check_members_fit(
-    models: Sequence[Forecaster], members: int, starts: int, advice: str, scored: bool = False
-) -> None:
+def check_members_fit(models: list[Forecaster], members: int, starts: int, advice: str, scored: bool = False) -> None:
     """Refuse an ensemble that may not fit on the models' device. A test holds this estimate to what is measured."""
     if members == 1:
         return
@@ -745,11 +743,12 @@ def probe(model: Forecaster) -> list[float]:
                     weight.copy_(1 + values / 2)
             shape, (rows, columns) = (model.history, 1, len(model.channels)), model.grid.shape
             frames = fixed("rows", *shape, rows, 1) + fixed("columns", *shape, 1, columns)  # (T, 1, C, H, W)
-            output = narrow(torch.tensor([400_002]), fixed("noise", 1, design.noise), *frames).flatten()
+            torch.default_generator.manual_seed(0)  # for a fork that draws numbers as it runs
+            output = narrow(torch.tensor(hours(["1979-02-01T06"])), fixed("noise", 1, design.noise), *frames)
     except Exception as error:  # such as a fork's kernel for GPUs alone, which must not stop a save
         print(f"changes to this model's code cannot be detected, as a copy fails on the CPU: {first_line(error)}")
         return []
-    return output[np.random.RandomState(0).randint(len(output), size=256)].tolist()
+    return output.flatten()[np.random.RandomState(0).randint(output.numel(), size=256)].nan_to_num(0, 0, 0).tolist()
 
 
 def save(model: Forecaster, path: Path, private: bool = False, **extra: Any) -> None:
@@ -780,20 +779,19 @@ def load(path: str | Path, allow_changed_code: bool = False) -> Forecaster:
     channels, statics = ([Channel(**channel) for channel in saved[key]] for key in ("channels", "statics"))
     with hardware.SkipInit():
         model = Forecaster(design, grid, channels, statics)
-    shapes = [{name: x.shape for name, x in weights.items()} for weights in (model.state_dict(), saved["weights"])]
-    if shapes[0] != shapes[1]:
-        raise UserError(f"the weights of {path} do not fit today's model.py; {runs.own_code_advice(path)}")
-    model.load_state_dict(saved["weights"], assign=True)
+    try:
+        model.load_state_dict(saved["weights"], assign=True)
+    except RuntimeError as error:
+        raise UserError(f"the weights of {path} do not fit today's model.py; {runs.own_code_advice(path)}") from error
     model.record, model.path, model.identity = Record.from_plain(saved["info"]), abspath(path), saved["identity"]
     for name in saved["design"].keys() - vars(design).keys():  # a fork's field, at its default, and so its flag
         model.record.settings.pop(name, None)
-    if then := saved.get("probe"):  # checkpoints before 0.4.0 have none
-        now = probe(model)
-        if not now or not np.allclose(now, then, rtol=0, atol=1e-4 * np.abs(then).max(), equal_nan=True):
-            changed = f"the model's code has changed since {path} was saved, and now gives other forecasts"
-            if not allow_changed_code:
-                raise UserError(f"{changed}; {runs.own_code_advice(path)}")
-            print(changed)
+    then = saved.get("probe")  # checkpoints before 0.4.0 have none
+    if then and not np.allclose(probe(model) or np.nan, then, rtol=0, atol=1e-4 * np.abs(then).max()):
+        changed = f"the model's code has changed since {path} was saved, and now gives other forecasts"
+        if not allow_changed_code:
+            raise UserError(f"{changed}; {runs.own_code_advice(path)}")
+        print(changed)
     return model.eval()
 
 

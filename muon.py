@@ -95,16 +95,10 @@ class Muon(torch.optim.Optimizer):
             torch.add(weight.grad, state["momentum"], alpha=momentum / (1 - momentum), out=direction)
         return directions
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self.update()
-        return loss
-
     @torch.no_grad()
-    def update(self) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             for weights in same_shape_batches([w for w in group["params"] if w.grad is not None]):
                 rows, cols = weights[0].size(0) // group["split"], weights[0][0].numel()
@@ -113,3 +107,4 @@ class Muon(torch.optim.Optimizer):
                 rate = group["lr"] * 0.2 * max(rows, cols) ** 0.5  # gives AdamW's typical step size
                 for weight, update in zip(weights, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+        return loss

@@ -20,8 +20,8 @@ import numpy as np
 import xarray as xr
 
 from formats.files import file_format, is_zarr
-from formats.forecast_files import ForecastFiles, holds_forecasts
-from support.cli import Parser, command, lead_hours
+from formats.forecast_files import holds_forecasts
+from support.cli import COUNT, Parser, command
 from support.errors import UserError, needs_extra
 from support.files import atomic, in_turn
 from support.grids import REGIONS, parse_region
@@ -71,7 +71,7 @@ def pictures(path: Path, args: argparse.Namespace) -> Iterator[Picture]:
                 return
     if not path.exists() or not holds_forecasts(path):
         raise UserError(f"{path} is not a run folder, a folder of scores, or a forecast")
-    yield from WeatherMaps(ForecastFiles(path), box, args.lead_hours, args.vars, args.start)
+    yield from WeatherMaps(path, box, args.lead_hours, args.vars, args.start)
 
 
 def save(picture: Any, path: Path, suffix: str) -> None:
@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="DIR_OR_FILE", help="run folders, folders of scores or forecasts")
     add("--region", nargs="+", help=f"{', '.join(REGIONS)}, or SOUTH NORTH WEST EAST (the box that was scored)")
-    add("--lead-hours", type=lead_hours, metavar="H", help="of maps and daily RMSE (scores: 6; a forecast: three)")
+    add("--lead-hours", type=COUNT, metavar="H", help="of maps and daily RMSE (scores: 6; a forecast: three)")
     add("--vars", nargs="+", metavar="NAME", help="variables or channels, such as msl z500 (the headline ones, rain)")
     add("--start", metavar="TIME", help="which of a forecast's starts to draw (the first)")
     add("--format", choices=("png", "pdf"), default="png", help="of the still pictures (%(default)s)")

@@ -67,9 +67,8 @@ class Repository:
             with self.open() as file:
                 self.shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
         except (OSError, yaml.YAMLError, safetensors.SafetensorError) as error:
-            raise UserError(
-                f"{folder} needs a plain config.yaml and a whole model.safetensors: {first_line(error)}"
-            ) from None
+            needs = "a plain config.yaml and a whole model.safetensors"
+            raise UserError(f"{folder} needs {needs}: {first_line(error)}") from None
 
     def setting(self, path: str, default: Any = None) -> Any:
         """A literal value of the config. One that refers to another, or to code, counts as absent."""
@@ -106,9 +105,7 @@ def read_design(repository: Repository) -> Design:
     dim, _, _, patch = repository.shape("tokeniser.conv.weight")
     blocks = {name.partition(".first_block")[0] for name in repository.shapes if ".first_block." in name}
     ensemble = any(repository.setting(f"constants.{key}") for key in ("validation.mc_dropout", "ensemble.enabled"))
-    rates = [
-        repository.setting(f"constants.training.{key}_rate", network(f"{key}_rate")) for key in ("dropout", "drop_path")
-    ]
+    rates = [repository.setting(f"constants.training.{x}", network(x)) for x in ("dropout_rate", "drop_path_rate")]
     if ensemble and (None in rates or not any(rates)):
         raise UserError(f"{repository.folder} is an ensemble, but its config gives no dropout_rate and drop_path_rate")
     return Design(
@@ -162,9 +159,7 @@ def read_weights(repository: Repository, model: Forecaster) -> dict[str, Tensor]
     weights["head.weight"], weights["head.bias"] = weights["head.weight"][:, outputs], weights["head.bias"][outputs]
     for name, ours in model.backbone.state_dict().items():
         if weights[name].shape != ours.shape:
-            raise UserError(
-                f"{their_name(name, model.design.depths)} is {list(weights[name].shape)}, not {list(ours.shape)}"
-            )
+            raise UserError(f"{their_name(name, model.design.depths)} is {[*weights[name].shape]}, not {[*ours.shape]}")
     return weights
 
 
@@ -191,9 +186,8 @@ def read_static(era5: Sequence[str], grid: Grid) -> Tensor:
 
 def new_record(repository: Repository, design: Design, store: str, source: dict[str, str]) -> Record:
     """That of a finished run of the paper's recipe."""
-    start, end = (
-        str(repository.setting(f"constants.data.train_{x}_date", "2019-12-31"))[:10] for x in ("start", "end")
-    )
+    keys = "constants.data.train_start_date", "constants.data.train_end_date"
+    start, end = (str(repository.setting(key, "2019-12-31"))[:10] for key in keys)
     years = Period.parse(f"{min(start, '1979-01-01')}:{end}")  # a fine-tuned model's config gives only its last stage
     val, test = (None if years.overlaps(year) else year for year in map(Period.parse, ("2021", "2020")))
     flags = {name: value for name, value in vars(design).items() if hasattr(train.Settings, name)}
@@ -288,11 +282,10 @@ def prove(model: Forecaster, check: Check) -> None:
 
 def locate(name: str) -> tuple[Path, dict[str, str]]:
     """The folder of a model's files, downloaded if need be, and where they are from."""
+    full_name = f"jonasscholz/{name}" if name.split("@")[0] in NAMES else name
     if name not in NAMES and Path(name).is_dir():
         folder, source = Path(name), dict(repository=str(Path(name).resolve()), revision="", licence="unknown")
-    elif match := re.fullmatch(
-        r"([\w.-]+/[\w.-]+)(?:@(.+))?", f"jonasscholz/{name}" if name.split("@")[0] in NAMES else name
-    ):
+    elif match := re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@(.+))?", full_name):
         folder = downloads.from_hub(match[1], match[2], ["*.safetensors", "config.yaml", "README.md", "*.zarr/*"])
         licence = "mit" if match[1].removeprefix("jonasscholz/") in NAMES else "unknown"
         source = dict(repository=match[1], revision=folder.name, licence=licence)

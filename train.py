@@ -719,7 +719,8 @@ class Trainer:
         """Write resume.pt, which has the optimisers' state too, and model.pt."""
         model, out = self.model, Path(self.settings.out)
         if RANK == 0:
-            if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+            sound = [x.isfinite().all() for x in model.parameters()] + [~x.isnan().any() for x in model.buffers()]
+            if not torch.stack(sound).all():
                 raise UserError("the weights are no longer finite, and were not saved; start again with a lower --lr")
             states = [optimiser.state_dict() for optimiser in self.optimisers]
             save(model, out / "resume.pt", private=True, optimisers=states, loss_scale=self.loss_scale)

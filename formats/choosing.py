@@ -58,9 +58,8 @@ def select(
         if levels and not upper:
             missing.append("any variable on pressure levels")
         if missing:
-            raise UserError(
-                f"the files lack {', '.join(missing)}. They hold {', '.join(sorted({c.name for c in held}))}"
-            )
+            have = sorted({channel.name for channel in held})
+            raise UserError(f"the files lack {', '.join(missing)}. They hold {', '.join(have)}")
         kept = [channel for channel in kept if not levels or channel.level in (None, *levels)]
 
     for name in {channel.name for channel in kept}:

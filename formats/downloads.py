@@ -22,9 +22,17 @@ from tqdm import tqdm
 
 from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
-from support import errors
-from support.errors import TryLater, UserError, attempt, first_line, http_status, listed, needs_extra, size_text
-from support.files import atomic, in_turn
+from support.errors import (
+    PATIENCE,
+    TryLater,
+    UserError,
+    attempt,
+    first_line,
+    http_status,
+    listed,
+    needs_extra,
+)
+from support.files import atomic, check_disk, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
 from support.variables import Channel
@@ -111,7 +119,7 @@ class OpenData:
         except ValueError:
             raise UserError(f"--mirror {mirror} is not ecmwf, aws, azure, google or a URL") from None
         send = self.client.session.request
-        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=errors.PATIENCE))
+        self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=PATIENCE))
         self.whole: dict[str, bytes] = {}  # the last file from a server that does not send parts
 
     def files(self, when: int) -> list[Path]:
@@ -206,9 +214,8 @@ class OpenData:
                     f"the latest run at {self.client.url} is {now - when:.0f} hours old, and over {FRESH} is stale; "
                     f"try later or another --mirror or, to use it all the same, give --start {dates(when)}"
                 )
-        raise TryLater(
-            f"{self.client.url} has no complete run in the last {2 * FRESH} hours; try --mirror aws, or give --start"
-        )
+        advice = "try --mirror aws, or give --start"
+        raise TryLater(f"{self.client.url} has no complete run in the last {2 * FRESH} hours; {advice}")
 
     def newest(self, is_done: Callable[[int], bool]) -> int | None:
         """The latest fresh run that is done with, or whose index the server has. No field is fetched."""
@@ -226,10 +233,7 @@ class OpenData:
         """The files of all the runs in a period that the server has."""
         times = range(-(-period.first // STEP) * STEP, min(period.last + 1, int(time.time() / 3600)), STEP)
         size = 6e5 * len(times) * sum(len(names) * max(1, len(levels)) for levels, names in self.requests.items())
-        if size > shutil.disk_usage(".").free:
-            raise UserError(
-                f"the analyses of {period} take about {size_text(size)}, more than is free; shorten --period"
-            )
+        check_disk(f"the download of {period}", size, ANALYSES, "shorten --period")
         files, missing = [], []
         for when in tqdm(times, "analyses", unit="run", disable=None):
             try:
@@ -276,7 +280,7 @@ def statistics(name: str, where: str | None) -> xr.Dataset:
     def read() -> bytes:
         try:
             if "://" in source:
-                return urllib.request.urlopen(source, timeout=errors.PATIENCE).read()
+                return urllib.request.urlopen(source, timeout=PATIENCE).read()
             return Path(source).read_bytes()
         except OSError as error:
             if "://" in source and http_status(error) not in (403, 404):

@@ -134,9 +134,8 @@ class ForecastFiles:
                 held = dict(zip(hours[found[:, 0]].tolist(), maps[found], strict=True))
                 totals |= {(hour, column): x for hour, x in six_hourly(held, summed, self.ours).items()}
         most = BLOCK_BYTES // (4 * self.members * len(channels) * math.prod(grid.shape))
-        chunks = [
-            x.encoding.get("preferred_chunks", {}).get(d, 1) for x in series if x.timing for d in x.timing.dims[-1:]
-        ]
+        axes = [(x, axis) for x in series if x.timing for axis in x.timing.dims[-1:]]
+        chunks = [x.encoding.get("preferred_chunks", {}).get(axis, 1) for x, axis in axes]
         size = max(1, most // 5, min(most, max(chunks, default=1)))  # few leads, unless a file packs more together
         for hours in np.split(STEP * np.array(leads), range(size, len(leads), size)):
             frames, found = read([field for field in series if not field.summed], channels, hours)

@@ -132,10 +132,8 @@ def table_writer(path: Path, layout: Layout, places: Places) -> Writer:
 
     def add(frame: np.ndarray, lead: int) -> None:
         when = f"{dates(layout.start + lead)}:00Z", lead
-        keys.extend(
-            ((*when, as_text(n), level and f"{level:g}"), units and as_text(units))
-            for n, level, units in layout.channels
-        )
+        for name, level, units in layout.channels:
+            keys.append(((*when, as_text(name), level and f"{level:g}"), units and as_text(units)))
         coords = dict(latitude=layout.grid.lat, longitude=layout.grid.lon)
         fields = xr.DataArray(frame, coords, ("number", "channel", *GRID_AXES))
         values = interpolate(fields, north, east).transpose("number", "channel", "place").values
@@ -151,10 +149,8 @@ def table_writer(path: Path, layout: Layout, places: Places) -> Writer:
             own = np.concatenate([lead[..., i] for lead in numbers], 1).T.tolist()  # (leads x channels, statistics)
             cells = ([f"{x:.7g}" if math.isfinite(x) else "" for x in row] for row in own)
             place, rest = as_text(name), (*map(str, places[name]), *about)
-            writer.writerows(
-                (place, *key, value, units, *others, *rest)
-                for (key, units), (value, *others) in zip(keys, cells, strict=True)
-            )
+            for (key, units), (value, *others) in zip(keys, cells, strict=True):
+                writer.writerow((place, *key, value, units, *others, *rest))
 
 
 def is_forecast(path: Path) -> bool:

@@ -102,10 +102,8 @@ class Reader:
         for field, uses in self.uses.items():
             step = 2 * abs(field.encoding.get("scale_factor", 0)) * field.to_si()[0]
             np.maximum.at(self.packing, list(uses.values()), step)
-        spans = [
-            (f.times.min() if len(f.times) else 0, f.times.max(initial=0)) for f in self.uses if f.times is not None
-        ]
-        self.spans = np.array(spans).reshape(-1, 2)
+        times = [field.times for field in self.uses if field.times is not None]
+        self.spans = np.array([(x.min() if len(x) else 0, x.max(initial=0)) for x in times]).reshape(-1, 2)
         self.totals = {c for f, uses in self.uses.items() if f.summed and not f.timing for c in uses.values()}
         self.remote = any("://" in field.source for field in self.uses)
         self.kept: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}  # a block that was read ahead of its turn
@@ -190,10 +188,8 @@ class Reader:
                     if key not in origin or origin[key][0] > preliminary:
                         kept[:], origin[key] = values, (preliminary, field.source)
                     elif origin[key][0] == preliminary and disagree(kept, values, self.packing[column]):
-                        raise UserError(
-                            f"{origin[key][1]} and {field.source} disagree on {self.channels[column]} at "
-                            f"{dates(when)}; remove one of them"
-                        )
+                        what = f"{self.channels[column]} at {dates(when)}"
+                        raise UserError(f"{origin[key][1]} and {field.source} disagree on {what}; remove one of them")
         for field in fields:
             field.close()
         for when, column, hourly in origin:
@@ -249,9 +245,7 @@ class Reader:
         for field in self.uses:
             skipped = end + STEP not in times and end + 2 * STEP in times
             if skipped and field.hourly and end + STEP in np.asarray(field.times):
-                raise UserError(
-                    f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add the file with those"
-                )
+                raise UserError(f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add their file")
 
     def loose_hours(self, after: int) -> dict[str, np.ndarray]:
         """The hourly totals that follow the frame at `after`, and belong to the next one, by "column time"."""

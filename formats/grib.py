@@ -168,9 +168,8 @@ def messages(channel: Channel, maps: np.ndarray, grid: Grid, start: int, lead: i
     keys |= dict(longitudeOfFirstGridPointInDegrees=lon[0], longitudeOfLastGridPointInDegrees=lon[-1])
     keys |= dict(iDirectionIncrementInDegrees=columns, dataDate=int(f"{when:%Y%m%d}"), dataTime=100 * when.hour)
     keys |= dict(productDefinitionTemplateNumber=(11 if members else 8) if rain else (1 if members else 0))
-    keys |= dict(
-        significanceOfReferenceTime=1, typeOfProcessedData=4 if members else 1, productionStatusOfProcessedData=2
-    )
+    keys |= dict(significanceOfReferenceTime=1, typeOfProcessedData=4 if members else 1)
+    keys |= dict(productionStatusOfProcessedData=2)
     keys |= dict(typeOfGeneratingProcess=4 if members else 2, discipline=discipline)
     keys |= dict(parameterCategory=category, parameterNumber=number, typeOfFirstFixedSurface=surface)
     if place := round(100 * channel.level) if channel.level else height:

@@ -44,9 +44,8 @@ def interpolate(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any
     down, across = ("row", *place), ("column", *place)
     if isinstance(forecast, xr.Dataset):  # not such as time bounds
         forecast = forecast[[name for name, x in forecast.items() if {*lat.dims, *lon.dims} <= {*x.dims}]]
-    corners = forecast.isel(
-        {lat.dims[0]: xr.Variable(down, rows[row]), lon.dims[0]: xr.Variable(across, columns[column])}
-    )
+    around = {lat.dims[0]: xr.Variable(down, rows[row]), lon.dims[0]: xr.Variable(across, columns[column])}
+    corners = forecast.isel(around)
     weights = xr.DataArray(row_weights, dims=down) * xr.DataArray(column_weights, dims=across)
     point = corners.weighted(weights).mean(("row", "column"), keep_attrs=True)
     return point.assign_coords({lat.name: (place, north), lon.name: (place, east)})
@@ -108,8 +107,7 @@ def read_values(path: Path) -> pd.DataFrame:
         rows.append(row | {name: to_number(row[name], where) for name in row.keys() & {"level", "value", *QUANTILES}})
     try:
         table = pd.DataFrame(rows)
-        return table.assign(
-            valid_time=pd.to_datetime(table["valid_time"], format="ISO8601", utc=True).dt.tz_localize(None)
-        )
+        times = pd.to_datetime(table["valid_time"], format="ISO8601", utc=True)
+        return table.assign(valid_time=times.dt.tz_localize(None))
     except (ValueError, KeyError) as error:
         raise UserError(f"{path} has no rows, or times that are not ISO 8601 ({first_line(error)})") from None

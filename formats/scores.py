@@ -82,9 +82,8 @@ def weatherbench_records(file: xr.Dataset, path: Path, region: str) -> Iterator[
             for row in file[name].to_dataframe("value").reset_index().to_dict("records"):
                 level = row["level"] if "level" in file[name].dims else None
                 key = dict(model=path.stem, variable=name[5:], level=level, lead_hours=round(row["lead_time"]))
-                yield key | dict(
-                    region=region, value=in_si(row["value"], name[5:], file[name].attrs.get("units"), path)
-                )
+                value = in_si(row["value"], name[5:], file[name].attrs.get("units"), path)
+                yield key | dict(region=region, value=value)
 
 
 def csv_records(path: Path) -> list[dict[str, Any]]:

@@ -96,9 +96,8 @@ def timing(dataset: xr.Dataset, source: str) -> Timing:
     if len(known) < 2 and "time" in found:
         time, role = found["time"].variable, "start" if "valid" in known else "valid"
         if (lead := known.get("lead")) is not None:
-            one_run = ("stated" in found and (time - lead == found["stated"].variable).all()) or (
-                lead.size > 1 and lead.dims == time.dims
-            )
+            from_stated = "stated" in found and (time - lead == found["stated"].variable).all()
+            one_run = from_stated or (lead.size > 1 and lead.dims == time.dims)
             if not one_run:  # CF's plain "time" is the valid time, and WeatherBench's is the start
                 role = guess = "valid" if time.attrs.get("standard_name") == "time" else "start"
         known[role] = time

@@ -12,7 +12,6 @@ import torch
 
 from support.errors import TryLater, UserError
 from support.hardware import PRECISIONS
-from support.periods import STEP, lead_steps
 
 Flags = dict[str, Any]  # some settings, by name
 AUTO: Any = MISSING  # for a flag whose default is computed, in a table of defaults
@@ -69,10 +68,6 @@ def number(kind: type, low: float, high: float | None = None) -> Callable[[str],
 
 COUNT, REAL, SHARE, CHANCE = number(int, 1), number(float, 0), number(float, 0, 1), number(float, 0, 0.99)
 WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten days
-
-
-def lead_hours(text: str) -> int:
-    return STEP * lead_steps(int(text))
 
 
 def rollout_range(text: str) -> tuple[int, int]:

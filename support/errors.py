@@ -56,9 +56,8 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
         except Exception as error:  # each format's library has errors of its own
             cause = f"{type(error).__name__}: {first_line(error)}"
             if "://" not in source:
-                raise UserError(
-                    f"cannot read {source}: it is truncated, damaged or not weather data ({cause})"
-                ) from error
+                fault = "it is truncated, damaged or not weather data"
+                raise UserError(f"cannot read {source}: {fault} ({cause})") from error
             if isinstance(error, FileNotFoundError | ValueError) or http_status(error) in (401, 403):
                 raise UserError(f"cannot read {source} ({cause}); check the address, or use another copy") from error
             if (pause := next(pauses, None)) is None:

@@ -121,6 +121,13 @@ def atomic(path: Path, replace: bool = True) -> Iterator[Path]:
             partial.rename(path)
 
 
+def check_disk(what: str, size: float, path: Path, advice: str) -> None:
+    """Refuse to write `size` bytes to a path, which need not exist yet, if its disk lacks the room."""
+    free = shutil.disk_usage(next(x for x in (path, *path.resolve().parents) if x.exists())).free
+    if size > free:
+        raise UserError(f"{what} needs {size_text(size)}, and its disk has {size_text(free)} free; {advice}")
+
+
 def cached(file: Path, size: int, write: Callable[[IO[bytes]], None], replaces: str) -> IO[bytes]:
     """Open a file of this size, and write it first if need be. Older ones, which match `replaces`, are then removed."""
     sweep(file.parent)

@@ -113,10 +113,8 @@ def can_compile(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # each missing tool has an error of its own
-        print(
-            f"running uncompiled, which is slower: {first_line(error)}\n"
-            "torch.compile needs a C compiler and Python.h (on Debian: apt install g++ python3-dev)"
-        )
+        print(f"running uncompiled, which is slower: {first_line(error)}")
+        print("torch.compile needs a C compiler and Python.h (on Debian: apt install g++ python3-dev)")
         return False
     return True
 

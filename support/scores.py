@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from support.errors import UserError
 from support.files import as_text, atomic, in_turn, scratch, sweep
 from support.periods import Period
 
@@ -30,12 +29,6 @@ class Reference:
     grid: str | None = None
     period: Period | None = None  # of its starts
     persistence: dict[tuple, float] = field(default_factory=dict)  # its RMSEs, if evaluate.py wrote them
-
-
-def check_reference_is_kept(reference: Path, out: Path) -> None:
-    file = reference / "scores.nc" if reference.is_dir() else reference
-    if file.resolve() in [(out / name).resolve() for name in RESULTS]:
-        raise UserError(f"the new scores would take the place of the reference, {file}; choose another --out")
 
 
 def score_rows(scores: xr.Dataset) -> Iterator[dict[str, Any]]:

@@ -97,9 +97,8 @@ def named_channels(names: Sequence[str] | None = None, levels: Sequence[float] |
     """The channels of some known variables; by default, Otter's. No static field is among them."""
     moving = [name for name, known in VARIABLES.items() if known.kind != "static"]
     if unknown := [asked for asked in names or () if not any(is_named(name, asked) for name in moving)]:
-        raise UserError(
-            f"--vars here takes {', '.join(VARIABLES[name].short for name in moving)}, not {listed(unknown)}"
-        )
+        shorts = ", ".join(VARIABLES[name].short for name in moving)
+        raise UserError(f"--vars here takes {shorts}, not {listed(unknown)}")
     return [
         Channel(name, level, VARIABLES[name].units)
         for name in moving

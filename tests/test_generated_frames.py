@@ -115,6 +115,6 @@ def test_a_trajectory_that_blows_up_is_dropped(factor, trained, monkeypatch, cap
 
 def test_frames_that_cannot_fit_are_refused_before_any_is_made(trained, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e6))
-    with pytest.raises(UserError, match=r"need 7\.0 MB.*1\.0 MB free.*--made-frames under 17\d"):
+    with pytest.raises(UserError, match=r"needs 7\.0 MB.*1\.0 MB free.*--made-frames under 17\d"):
         run(distill, STUDENT, "--made-frames 1200 --out student --teacher", trained)
     assert not Path("student").exists()

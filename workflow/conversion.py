@@ -9,7 +9,6 @@ formats/ reads the files, and data.py writes the store. Frames that are stored a
 
 import json
 import math
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from formats.fields import Field
 from formats.frames import Reader, common_times, disagree, holes_by_channel, loose_fields, whole_frames
 from support.cli import MIRROR, REAL, Parser
 from support.errors import UserError, listed, size_text
-from support.files import atomic, locked
+from support.files import atomic, check_disk, locked
 from support.grids import Grid
 from support.hardware import memory
 from support.periods import STEP, Period, dates, list_times
@@ -52,12 +51,8 @@ def check_room(out: Path, channels: int, grid: Grid, frames: int) -> int:
     values = channels * math.prod(grid.shape)
     if 24 * values > memory():  # a few float32 copies are alive at once
         raise UserError(f"one {grid} frame needs {size_text(24 * values)} of memory; choose a coarser --grid")
-    size, free = frames * (2 * values + index_dtype(channels).itemsize), shutil.disk_usage(out).free
-    if size > free:
-        raise UserError(
-            f"{out} needs {size_text(size)} and has {size_text(free)} free; "
-            "choose a shorter --period, a coarser --grid or another --out"
-        )
+    size = frames * (2 * values + index_dtype(channels).itemsize)
+    check_disk(str(out), size, out, "choose a shorter --period, a coarser --grid or another --out")
     return size
 
 
@@ -66,9 +61,8 @@ def frames_to_keep(store: Store, finished: int, reader: Reader, times: np.ndarra
     later = f"add only later dates with a --period from {dates(store.times[finished - 1] + STEP)}"
     advice = f"{later} or, to make a new store, choose another --out"
     if not finished and store.times[0] not in times:
-        raise UserError(
-            f"{store.path} is an unfinished store from {dates(store.times[0])}; continue it, or change --out"
-        )
+        first = dates(store.times[0])
+        raise UserError(f"{store.path} is an unfinished store from {first}; continue it, or change --out")
     foreign = np.flatnonzero(~np.isin(store.times[finished:], times))  # left by a command with other dates
     keep = finished + int(foreign[0]) if len(foreign) else len(store.times)
     check = times[times <= store.times[keep - 1]]

@@ -21,9 +21,8 @@ PRESSURE = "mean_sea_level_pressure"
 
 
 class WeatherMaps:
-    def __init__(
-        self, files: ForecastFiles, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None
-    ) -> None:
+    def __init__(self, path: Path, box: Box, lead: int | None, asked: Sequence[str] | None, when: str | None) -> None:
+        files = ForecastFiles(path)
         start = parse_start(when) if when else int(files.starts[0])
         if start not in files.held:
             raise UserError(f"{files.path} has no forecast from {dates(start)}, only from {list_times(files.starts)}")
@@ -76,9 +75,8 @@ class WeatherMaps:
     def maps(self, spread: bool) -> Any:
         kind = f"\n{'Standard deviation' if spread else 'Mean'} of {self.members} members" if self.members else ""
         count, columns = len(self.channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
-        figure, axes = drawing.panels(
-            [""] * count, self.heading + kind, columns, drawing.map_size(self.box, 8 if count == 1 else 4.8)
-        )
+        size = drawing.map_size(self.box, 8 if count == 1 else 4.8)
+        figure, axes = drawing.panels([""] * count, self.heading + kind, columns, size)
         for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
             own = drawing.look(channel.name, channel.units)
             field = (self.spreads if spread else self.means)[channel]
