@@ -2,8 +2,8 @@
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
-    By default the student has 0.6 of the samples and 0.6 of the learning rate of the teacher's pretraining, and no
-    dropout. Other flags that show no default are as in that pretraining: see `student_defaults` in distill.py.
+    By default the student has 0.6 of the samples and of the learning rate of the teacher's pretraining, a linear decay,
+    a weight decay of 0.01 and no dropout. Other flags are as in that pretraining: see `student_defaults` in distill.py.
 
 The student has the teacher's architecture and statistics. Each of its blocks is anchored to one of the teacher's, and
 sits in the same stage, where their features have one shape. train.py's loop does the training.

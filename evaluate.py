@@ -46,6 +46,7 @@ from support.variables import BASELINES, HEADLINE, Channel, channel_coords, is_a
 from train import default_periods, fair_crps
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models are scored on the same starts
+TEN_DAYS = 240 // STEP
 Source = str | Path | Forecaster  # the path of a run or of forecast files, or a loaded model
 LESS_MEMORY = "ask for a smaller --batch-size, fewer --members or a shorter --lead-hours, or for one model at a time"
 
@@ -78,12 +79,11 @@ class Candidate(Protocol):
 class ModelForecasts:
     """A `Candidate` that runs a model."""
 
-    leads: Mapping[int, set[int]] | None = None
-
     def __init__(self, model: Forecaster, name: str, members: int | None = None, seed: int = 0) -> None:
         self.model, self.name, self.path, self.seed = model, name, Path(model.path), seed
         self.members = ensemble_size([model], members) if model.design.is_ensemble else 1
         self.trained_on = model.record.trained_on
+        self.leads: Mapping[int, set[int]] | None = None
 
     def match(self, store: Store) -> np.ndarray:
         if not self.model.grid.matches(store.grid):
@@ -174,10 +174,8 @@ def choose_test_period(
     files = [sorted(candidate.leads) for candidate in candidates if candidate.leads]
     if files and not test:
         return store.period(str(Period(files[0][0], files[0][-1])))
-    if model:
-        periods = model.record.periods
-    else:
-        periods = default_periods(store.times, store.period(train) if train else None, validate=test == "val")
+    given = store.period(train) if train and not model else None
+    periods = model.record.periods if model else default_periods(store.times, given, validate=test == "val")
     period, kind = (periods.val, "validation") if test == "val" else (periods.test, "test")
     if not period or not (part := period.part(store.times)):
         raise UserError(f"{store.path} has no {kind} period for this; give dates with --test")
@@ -230,7 +228,7 @@ def choose_evalset(
         ends = np.array(sorted([*(period.first for period in seen), store.times[-1] + 1]))
         room = (ends[np.searchsorted(ends, store.times[starts], "right")] - store.times[starts] - 1) // STEP
         if not longest:  # ten days, or as many whole days as half of the starts have room for
-            longest = max((n for n in range(4, 41, 4) if 2 * (room >= n).sum() >= len(rows)), default=4)
+            longest = max((n for n in range(4, TEN_DAYS + 1, 4) if 2 * (room >= n).sum() >= len(rows)), default=4)
         starts, held = starts[room >= longest], [[True]]
         leads = list(range(1, longest + 1)) if len(starts) else [longest]
 
@@ -290,7 +288,7 @@ def climatology_rows(store: Store, truth: Period) -> np.ndarray:
 def choose_climatology(evalset: EvalSet, given: Period | None) -> "Climatology | None":
     """That of the `given` period, or the usual one. It never includes the test period, or the ten days after it."""
     store, test = evalset.store, evalset.test
-    truth = Period(test.first, test.last + max(240, STEP * evalset.leads[-1]))
+    truth = Period(test.first, test.last + STEP * max(TEN_DAYS, evalset.leads[-1]))
     if given:
         if not len(rows := np.setdiff1d(store.rows(given), store.rows(truth))):
             raise UserError(f"{store.path} has nothing of {given} outside the test period; change --train")
@@ -608,8 +606,11 @@ def reference_rmse(reference: Reference, channels: Sequence[Channel], hours: Seq
     return xr.DataArray(values, dict(channel=[names[channel] for channel in held], lead_hours=hours))
 
 
-def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset) -> xr.DataArray:
-    """`reference_rmse`, with NaN where the two sides have other starts: by persistence's score, or else by count."""
+def add_skill(scores: xr.Dataset, reference: Reference, rmse: xr.DataArray) -> None:
+    """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's `rmse`.
+
+    It is left out where the two sides have other starts. Persistence's score tells that, or else the count of starts.
+    """
     region = tables.reported_region(scores)
     rmse, own = xr.align(rmse, scores.sel(region=region, model="persistence", drop=True))
     same = (own.starts_scored >= 0.95 * scores.sizes["start"]).values
@@ -618,23 +619,14 @@ def on_same_starts(rmse: xr.DataArray, reference: Reference, scores: xr.Dataset)
         if theirs := reference.persistence.get(key):
             some_points = own.area_scored.values[i, j] < 0.9999  # such as a pole's, which the reference may have
             same[i, j] = abs(own.rmse.values[i, j] / theirs - 1) < (5e-3 if some_points else 1e-4)
-    if not same.all():
-        leads = listed(own.lead_hours.values[~same.all(0)].tolist())
-        print(f"skill is left out at {leads} h, where the reference has other starts")
-    return rmse.where(same)
-
-
-def add_skill(scores: xr.Dataset, name: str, rmse: xr.DataArray) -> None:
-    """The Otter paper's skill score: the mean over variables of 1 - RMSE / the reference's RMSE."""
-    scores["reference_rmse"], region = rmse, tables.reported_region(scores)
-    ratio = scores.rmse.sel(region=region, drop=True) / rmse
-    scores["skill"] = (1 - ratio).mean("channel", skipna=False)
-    scores.attrs.update(reference=name, skill_region=region, skill_channels=" ".join(rmse.channel.values))
+    if leads := own.lead_hours.values[~same.all(0)].tolist():
+        print(f"skill is left out at {listed(leads)} h, where the reference has other starts")
+    scores["reference_rmse"] = rmse = rmse.where(same)
+    scores["skill"] = (1 - scores.rmse.sel(region=region, drop=True) / rmse).mean("channel", skipna=False)
+    scores.attrs.update(reference=reference.name, skill_region=region, skill_channels=" ".join(rmse.channel.values))
 
 
 # ---- What a forecast costs
-
-TEN_DAYS = 240 // STEP
 
 
 def blank_forecast(model: Forecaster) -> Tensor:
@@ -669,9 +661,10 @@ def pass_seconds(models: Sequence[Forecaster]) -> np.ndarray:
 def costs(models: dict[str, Forecaster]) -> xr.Dataset:
     """For models that are on their device, and not compiled, as for one forecast. An ensemble's is one member's."""
     passes = np.array([model.passes(TEN_DAYS) for model in models.values()])
+    records = [model.record for model in models.values()]  # the training time of imported weights is not known
     columns = dict(
         parameters=[model.size() for model in models.values()],
-        training_hours=[model.record.all_seconds / 3600 for model in models.values()],
+        training_hours=[math.nan if x.source else (x.earlier_seconds + x.seconds) / 3600 for x in records],
         forecast_tflop=passes * [pass_flops(model) / 1e12 for model in models.values()],
         forecast_seconds=passes * pass_seconds(list(models.values())),
     )
@@ -732,7 +725,7 @@ def score(
     scores.update(cost.reindex(model=scores.model))
     scores.attrs |= climatology.attrs if climatology else dict(climatology="none")
     if reference:
-        add_skill(scores, theirs.name, on_same_starts(their_rmse, theirs, scores))
+        add_skill(scores, theirs, their_rmse)
     return scores
 
 

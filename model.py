@@ -731,8 +731,9 @@ def probe(model: Forecaster) -> list[float]:
         return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)).float()
 
     design = replace(model.design, dim=64, heads=4) if model.design.dim > 64 else model.design
+    no_onednn = torch.backends.mkldnn.flags(False, allow_tf32=None)  # which a user may have set to round float32
     try:
-        with hardware.exact_float32():
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False), no_onednn, torch.random.fork_rng([]):
             narrow = Forecaster(design, model.grid, model.channels, model.statics)
             narrow.backbone.eval()
             for name, weight in narrow.state_dict(keep_vars=True).items():

@@ -148,6 +148,7 @@ class Settings:
 
 
 FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
+SAVE_SECONDS = 25 * 60
 LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory, or a smaller model"
 
 
@@ -647,13 +648,8 @@ class Trainer:
         self.working = model if precision == torch.float32 else model.shallow_copy().place(device, precision)
         self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
         self.optimisers = make_optimisers(model, settings, precision)
-        self.rate_factors = [group["lr"] / settings.lr if settings.lr else 1.0 for group in self.groups]
+        self.peak_rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self.optimisers]
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
-
-    @property
-    def groups(self) -> list[dict]:
-        """The optimisers' groups of weights. One that was given a rate of its own keeps its ratio to --lr."""
-        return [group for optimiser in self.optimisers for group in optimiser.param_groups]
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
         """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
@@ -680,9 +676,9 @@ class Trainer:
             gradient, working.grad = working.grad, None
             if gradient is not None:  # a layer that drop path skipped has none
                 weight.grad = (gradient * factor).view_as(weight)
-        for group, rate_factor in zip(self.groups, self.rate_factors, strict=True):
-            group["lr"] = rate * rate_factor
-        for optimiser in self.optimisers:
+        for optimiser, peak_rates in zip(self.optimisers, self.peak_rates, strict=True):
+            for group, peak in zip(optimiser.param_groups, peak_rates, strict=True):
+                group["lr"] = rate * (peak / self.settings.lr) if rate else 0.0  # each keeps its ratio to --lr
             optimiser.step()
         for weight, working in pairs:
             weight.grad = None
@@ -737,8 +733,6 @@ class Trainer:
 
 
 # ---- The loop
-
-SAVE_SECONDS = 25 * 60
 
 
 def fit(

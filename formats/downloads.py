@@ -22,16 +22,7 @@ from tqdm import tqdm
 
 from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
-from support.errors import (
-    PATIENCE,
-    TryLater,
-    UserError,
-    attempt,
-    first_line,
-    http_status,
-    listed,
-    needs_extra,
-)
+from support.errors import PATIENCE, TryLater, UserError, attempt, first_line, http_status, listed, needs_extra
 from support.files import atomic, check_disk, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, field, fields
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
@@ -66,10 +66,6 @@ def number(kind: type, low: float, high: float | None = None) -> Callable[[str],
     return parse
 
 
-COUNT, REAL, SHARE, CHANCE = number(int, 1), number(float, 0), number(float, 0, 1), number(float, 0, 0.99)
-WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten days
-
-
 def rollout_range(text: str) -> tuple[int, int]:
     shortest, _, longest = text.partition(":")
     if not 1 <= int(shortest) <= int(longest or shortest):
@@ -77,12 +73,14 @@ def rollout_range(text: str) -> tuple[int, int]:
     return int(shortest), int(longest or shortest)
 
 
-ROLLOUT: dict[str, Any] = dict(type=rollout_range, nargs=None, metavar="MIN:MAX")  # one word, for two numbers
-
-
 def loss_weight(text: str) -> str:
     REAL(text.partition("=")[2])
     return text
+
+
+COUNT, REAL, SHARE, CHANCE = number(int, 1), number(float, 0), number(float, 0, 1), number(float, 0, 0.99)
+WHOLE, FRAMES = number(int, 0), number(int, 1, 40)  # a pass gives at most ten days
+ROLLOUT: dict[str, Any] = dict(type=rollout_range, nargs=None, metavar="MIN:MAX")  # one word, for two numbers
 
 
 # ---- Flags as the fields of a dataclass
@@ -116,8 +114,8 @@ def parse_flags(
     kind: type,
     doc: str | None,
     argv: Sequence[str] | None,
-    leave_out: Collection[str] = (),
-    inherited: Collection[str] = (),
+    leave_out: Sequence[str] = (),
+    inherited: Sequence[str] = (),
 ) -> Flags:
     """The flags that the user typed, and no others.
 
@@ -133,7 +131,7 @@ def parse_flags(
         options = options_for(annotations[setting.name]) | dict(setting.metadata)
         del options["group"]
         if title not in inherited and setting.default not in (None, AUTO, "", ()):
-            options["help"] += f" (default: {value_text(setting.name, setting.default)})"
+            options["help"] += f" (default: {as_typed(setting.name, setting.default).split(' ', 1)[-1]})"
         options["help"] = options["help"].replace("%", "%%")  # argparse takes it for a format
         groups[title].add_argument("--" + setting.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
     typed = vars(parser.parse_args(argv))
@@ -142,20 +140,14 @@ def parse_flags(
     return typed
 
 
-def value_text(flag: str, value: object) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, tuple | list):
-        return (":" if flag == "rollout" else " ").join(map(str, value))
-    return str(value)
-
-
 def as_typed(flag: str, value: object) -> str:
     """A setting, as it would be written on the command line."""
     name = flag.replace("_", "-")
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"no --{name}" if value in (None, ()) else f"--{name} {value_text(flag, value)}"
+    if isinstance(value, tuple | list):
+        value = (":" if flag == "rollout" else " ").join(map(str, value)) or None
+    return f"no --{name}" if value is None else f"--{name} {value}"
 
 
 def inference_flags(parser: Parser) -> None:

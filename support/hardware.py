@@ -88,14 +88,6 @@ class SkipInit(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-@contextmanager
-def exact_float32() -> Iterator[None]:
-    """Compute on the CPU in full float32, whatever the caller has set, and leave torch's generator as it was."""
-    no_onednn = torch.backends.mkldnn.flags(False, allow_tf32=None)  # which may be set to round float32 products
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), no_onednn, torch.random.fork_rng([]):
-        yield
-
-
 def memory(device: torch.device | None = None) -> int:
     """The bytes that a GPU has, or else the machine."""
     if device and device.type == "cuda":

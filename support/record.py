@@ -54,11 +54,6 @@ class Record:
         return self.step == self.steps
 
     @property
-    def all_seconds(self) -> float:
-        """Of training, with its ancestors'. For imported weights that is not known."""
-        return float("nan") if self.source else self.earlier_seconds + self.seconds
-
-    @property
     def test_periods(self) -> list[Period]:
         """Its ancestors' and its own."""
         return list(dict.fromkeys([*self.held_out, *filter(None, [self.periods.test])]))

@@ -74,10 +74,8 @@ def skill_table(scores: xr.Dataset) -> str:
         if first in known and last in known:
             columns[f"{first}-{last} h"] = within = [lead for lead in known if first <= lead <= last]
             title += f"\n{first}-{last} h is the mean over {', '.join(map(str, within))} h"
-    rows = [
-        (f"  {name}", [f"{skill.sel(lead_hours=within).values.mean():+.2%}" for within in columns.values()])
-        for name, skill in zip(scores.model.values, scores.skill, strict=True)
-    ]
+    means = [scores.skill.sel(lead_hours=within).mean("lead_hours", skipna=False) for within in columns.values()]
+    rows = [(f"  {name}", [f"{x.sel(model=name).item():+.2%}" for x in means]) for name in scores.model.values]
     return table(title, columns, rows, scores.model.values)
 
 

@@ -11,6 +11,7 @@ import evaluate
 from formats.scores import read_reference
 from support import tables
 from support.errors import UserError
+from support.variables import channel_coords
 from tests.helpers import (
     MSL,
     T2M,
@@ -55,10 +56,14 @@ def made_up_reference(form):
 @pytest.mark.parametrize("form", ["csv", "spreadsheet", "hours", "timedelta"])
 def test_skill_score_equals_a_calculation_by_hand(form, store):
     ours = [[40, 60, 90], [7, 7, 7], [0.6, 1, 1], [7, 7, 7]]  # z500, z850, t2m and msl at 24, 48 and 72 h
-    coords = dict(model=["run"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72])
-    scores = xr.DataArray(np.reshape(ours, (1, 4, 1, 3)), coords).to_dataset(name="rmse")
+    coords = dict(
+        model=["run", "persistence"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72]
+    )
+    scores = xr.DataArray(np.reshape([ours, ours], (2, 4, 1, 3)), coords).to_dataset(name="rmse")
+    scores = scores.assign_coords(channel_coords(store.channels), start=[0])
+    scores["starts_scored"] = xr.ones_like(scores.rmse[0].drop_vars("model"))
     reference = read_reference(made_up_reference(form), None)
-    evaluate.add_skill(scores, reference.name, evaluate.reference_rmse(reference, store.channels, [24, 48, 72]))
+    evaluate.add_skill(scores, reference, evaluate.reference_rmse(reference, store.channels, [24, 48, 72]))
     # At 24 h: (1 - 40/50 + 1 - 0.6/0.5) / 2 = 0. At 72 h: (1 - 90/100 + 1 - 1/2) / 2 = 0.3. z850 is no headline.
     assert scores.skill.values[0] == pytest.approx([0, math.nan, 0.3], nan_ok=True)
     table = tables.skill_table(scores)

@@ -84,12 +84,12 @@ class FileForecasts:
         own, faults = self.files.channels(), self.files.faults
         reasons = {channel: f"{store.path} lacks it" for channel in own if channel not in store.channels}
         for channel in store.channels:
+            fault = faults.get(channel.name)
             if channel not in own:
-                fault = faults.get(channel.name)
                 reasons[channel] = f"in {self.name} it {fault}" if fault else f"{self.name} lacks it"
             elif 0 < self.maps_read == len(self.lacking[channel]):
                 is_total = any(field.summed for field in self.files.fields if field.name == channel.name)
-                fault = faults.get(channel.name, "gives no totals over 6 hours" if is_total else "has no values")
+                fault = fault or ("gives no totals over 6 hours" if is_total else "has no values")
                 reasons[channel] = f"in {self.name} it {fault}"
         return reasons
 
