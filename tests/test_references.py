@@ -60,7 +60,7 @@ def test_skill_score_equals_a_calculation_by_hand(form, store):
         model=["run", "persistence"], channel=["z500", "z850", "t2m", "msl"], region=["global"], lead_hours=[24, 48, 72]
     )
     scores = xr.DataArray(np.reshape([ours, ours], (2, 4, 1, 3)), coords).to_dataset(name="rmse")
-    scores = scores.assign_coords(channel_coords(store.channels), start=[0])
+    scores = scores.assign_coords(channel_coords(store.channels) | dict(start=[0]))
     scores["starts_scored"] = xr.ones_like(scores.rmse[0].drop_vars("model"))
     reference = read_reference(made_up_reference(form), None)
     evaluate.add_skill(scores, reference, evaluate.reference_rmse(reference, store.channels, [24, 48, 72]))
