@@ -671,18 +671,19 @@ class Trainer:
         """Unscale and clip the gradient, step each optimiser once, and bring the two copies up to date."""
         clipping = min(1.0, self.settings.clip / (norm + 1e-6))
         factor = torch.full((1,), clipping / self.loss_scale, device=self.model.device)  # promotes to float32
-        pairs = list(zip(self.model.parameters(), self.working.parameters(), strict=True))
-        for weight, working in pairs:
+        pairs = [(a, b, b.dtype) for a, b in zip(self.model.parameters(), self.working.parameters(), strict=True)]
+        for weight, working, _ in pairs:
             gradient, working.grad = working.grad, None
+            working.data = weight.data  # frees its memory, to make room for the float32 gradient
             if gradient is not None:  # a layer that drop path skipped has none
                 weight.grad = (gradient * factor).view_as(weight)
         for optimiser, peak_rates in zip(self.optimisers, self.peak_rates, strict=True):
             for group, peak in zip(optimiser.param_groups, peak_rates, strict=True):
                 group["lr"] = rate * (peak / self.settings.lr) if rate else 0.0  # each keeps its ratio to --lr
             optimiser.step()
-        for weight, working in pairs:
+        for weight, working, dtype in pairs:
             weight.grad = None
-            working.copy_(weight)
+            working.data = weight.data.to(dtype)
         for buffer, trained in zip(self.model.buffers(), self.working.buffers(), strict=True):
             buffer.copy_(trained)  # such as a BatchNorm's running statistics
 

@@ -187,16 +187,30 @@ def test_compiled_bfloat16_agrees_with_float32_and_never_recompiles(changes):
     assert counter.frame_count == 2  # one plain layer and one shifted, for all blocks and rollouts
 
 
+def peak_bytes(profile):
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+
+
 def peak_saved_bytes(net, steps):
     """The most memory that autograd holds at once, in a rollout's forward and backward passes."""
     frames = torch.randn(1, 4 + steps, 2, 17, 32)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         train.rollout_loss(net, train.Loss(net, "rmse", []), frames, torch.zeros(1, 4 + steps, dtype=int)).backward()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     net.zero_grad()
-    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+    return peak_bytes(profile)
 
 
 def test_twelve_steps_take_under_twice_the_memory_of_one():
     net = small(depths=(1, 0, 0, 0, 1))
     assert peak_saved_bytes(net, 12) < 2 * peak_saved_bytes(net, 1)
+
+
+def test_an_update_in_half_precision_takes_no_more_memory_than_the_gradient_left():
+    settings = train.Settings(batch_size=1, accum=1, device="cpu", precision="bfloat16", optimizer="adamw")
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        net = small(Grid.regular(8, 4), dim=256, depths=(0, 0, 4, 0, 0))
+        trainer = train.Trainer(net, settings)
+        trainer.gradient(iter([(torch.randn(1, 5, 2, 4, 8), torch.zeros(1, 5, dtype=int))]), 0)
+        trainer.update(1e-3, 1.0)
+    assert 16 * net.size() < peak_bytes(profile) < 17 * net.size()  # a weight, its gradient and two moments
