@@ -118,7 +118,7 @@ def open_candidates(
     """The candidates, with distinct names; and the models among them, by name and on the device."""
     candidates: list[Candidate] = []
     running: list[ModelForecasts] = []
-    for source in sources:
+    for source in [source for source in sources if source not in BASELINES]:  # those are always scored
         if isinstance(source, Forecaster):
             model = source.shallow_copy().place(device, precision).eval()
         elif runs.is_checkpoint(Path(source)):

@@ -33,7 +33,7 @@ class Period(NamedTuple):
     @staticmethod
     def parse(text: str) -> "Period":
         """A year, month, day or hour, or two of them around a colon. Both ends are included, whole."""
-        ends = text.split(":")
+        ends = str(text).split(":")
         try:
             if len(ends) > 2 or not all(re.fullmatch(r"\d{4}(-\d\d(-\d\d(T\d\d)?)?)?", end) for end in ends):
                 raise ValueError

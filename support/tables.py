@@ -1,6 +1,5 @@
 """Scores as printed tables."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -40,7 +39,8 @@ def score_table(scores: xr.Dataset, metric: str) -> str:
         truth = f"mean {own.truth_mean.values[0]:.6g}, standard deviation {own.truth_std.values[0]:.5g}"
         rows.append((f"{channel} in {own['units'].item()} (truth: {truth})", []))
         rows += [(f"  {name}", [f"{x:.5g}" for x in own[metric].sel(model=name).values]) for name in names]
-        rows += [("  starts", map(str, own.starts_scored.values))] if (own.starts_scored < most).any() else []
+        if (own.starts_scored < most).any():
+            rows.append(("  starts", map(str, own.starts_scored.values)))
         if (own.area_scored < 1 - 1e-9).any():
             rows.append(("  points", [f"{np.floor(1e4 * x + 1e-6) / 100:.2f}%" for x in own.area_scored.values]))
     title = marked(f"{scores.region.item()} {metric.upper()}", scores.synthetic)
@@ -98,7 +98,8 @@ def cost_table(cost: xr.Dataset) -> str:
 
 
 def report(scores: xr.Dataset, metric: str | None, fewest_starts: int) -> None:
-    for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]:
+    metrics = [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]
+    for name in metrics:
         print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
     if "difference" in scores:
         print(difference_table(printed(scores), fewest_starts))
@@ -121,8 +122,7 @@ def caveats(scores: xr.Dataset) -> list[str]:
 def report_left_out(reasons: dict[Channel, str]) -> None:
     """A line for each reason, with each variable and its levels."""
     for reason in dict.fromkeys(reasons.values()):
-        levels: dict[str, list[str]] = defaultdict(list)
-        for channel in [channel for channel in reasons if reasons[channel] == reason]:
-            levels[channel.name] += [f"{channel.level:g}"] if channel.level else []
+        channels = [channel for channel in reasons if reasons[channel] == reason]
+        levels = {name: [f"{c.level:g}" for c in channels if c.name == name and c.level] for name, _, _ in channels}
         names = [f"{name} ({listed(own, 3)} hPa)" if own else name for name, own in levels.items()]
         print(f"not scored, as {reason}: {', '.join(names)}")

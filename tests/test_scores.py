@@ -222,5 +222,7 @@ def test_score_takes_loaded_models_and_leaves_them_and_the_folder_as_they_are(tr
     assert net.training and net.precision == net.backbone.head.weight.dtype == torch.float32 and not os.listdir()
     alone = evaluate.score(base_run, lead_hours=12, region="europe", precision="bfloat16")
     assert np.array_equal(scores.rmse[0], alone.rmse[0]) and not np.array_equal(scores.rmse[0], scores.rmse[1])
+    baselines = evaluate.score("persistence", data=trained.parent / "store", test=2001, lead_hours=6)
+    assert baselines.model.values.tolist() == ["persistence"] and baselines.starts == 58
     with pytest.raises(UserError, match="multiple of 6"):
         evaluate.score(trained, lead_hours=5)

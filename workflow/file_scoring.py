@@ -106,7 +106,7 @@ class FileForecasts:
                 least, most = np.fmin.reduce(frames[i], (2, 3)), np.fmax.reduce(frames[i], (2, 3))  # (members, C)
                 for column in np.flatnonzero(np.isnan(most).any(0)).tolist():
                     self.lacking[channels[column]].append((start, lead))
-                for column in np.flatnonzero(np.isfinite(most[0])).tolist() if not files.ours else ():
+                for column in np.flatnonzero(np.isfinite(most[0])).tolist():
                     self.check_units(frames[i, 0, column], channels[column], sources[i][channels[column].name])
                 if wild := np.flatnonzero(((least < low) | (most > high)).any(0)).tolist():
                     self.wild.setdefault(start, (lead, channels[wild[0]]))
@@ -114,7 +114,7 @@ class FileForecasts:
 
     def check_units(self, values: np.ndarray, channel: Channel, source: str) -> None:
         """Wrong units show in a channel's first map, and all over it. A run that blows up was right at first."""
-        if (source, channel) not in self.checked:
+        if not self.files.ours and (source, channel) not in self.checked:
             typical = np.nanquantile(values, 0.98 if channel.name == RAIN else 0.5)  # most of the world is dry
             check_values(np.full((1, 1, 1, 1), typical), [channel], source)
             self.checked.add((source, channel))
