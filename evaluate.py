@@ -756,7 +756,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not out:
         run = paths[0] if len(paths) == 1 and runs.is_checkpoint(paths[0]) else Path()
         out = (run if run.is_dir() else run.parent) / "scores"
-    if flags["reference"] and flags["reference"].resolve() in [(out / x).resolve() for x in ("", *RESULTS)]:
+    replaced, reference = {(out / name).resolve() for name in RESULTS}, flags["reference"]
+    if reference and (reference / "scores.nc" if reference.is_dir() else reference).resolve() in replaced:
         raise UserError(f"the new scores would take the place of the reference in {out}; choose another --out")
     hardware.reuse_freed_memory()
     scores = score(*paths, **flags)

@@ -210,6 +210,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     files = ".nc, .grib2 or .csv; may be repeated, and hold {start}; replaces only a forecast (forecasts/START.nc)"
     add("--out", type=Path, action="append", default=[], metavar="FILE", help=files)
     args = parser.parse_args(argv)
+    args.steps = lead_steps(args.lead_hours)
     for out in args.out:
         if out.suffix.lower() not in SUFFIXES:
             raise UserError(f"--out {out} does not name a format; end it in .nc, .grib2 or .csv")
@@ -221,7 +222,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | None:
     """Run the model once, for all the files. If that turns out to be done already, returns its start instead."""
-    steps, model = lead_steps(args.lead_hours), load(args.checkpoint)
+    model, steps = load(args.checkpoint), args.steps
     members, columns = ensemble_size([model], args.members), kept_columns(model, args.vars, args.levels)
     channels, grid = [model.channels[i] for i in columns], model.grid.part(box)[0] if box else model.grid
     outs = args.out or [Path("forecasts", "{start}.csv" if places else "{start}.nc")]

@@ -144,8 +144,8 @@ def read_weights(repository: Repository, model: Forecaster) -> dict[str, Tensor]
     weights = {}
     for name in model.backbone.state_dict():
         theirs = their_name(name, model.design.depths)
-        parts = [theirs.format(x) for x in "qkv"] if "qkv" in name else [theirs]
-        weights[name] = torch.cat([repository.take(part) for part in parts])
+        parts = [repository.take(theirs.format(x)) for x in "qkv"] if "qkv" in name else []
+        weights[name] = torch.cat(parts) if parts else repository.take(theirs)
     if extra := [name for name in repository.shapes if not name.endswith("freq_cis")]:  # that is RoPE's table, as ours
         raise UserError(f"{repository.folder} has tensors that nanoOtter has no place for: {listed(extra)}")
 

@@ -105,7 +105,8 @@ class Field:
         to = VARIABLES[self.name].units if self.name in VARIABLES else self.to
         if factors := unit_factors(self.units, to) if to and self.units else (1, 0):
             return factors
-        raise UserError(f"{self.source}: {self.name} is in {self.units!r}, not a kind of {to}; check its units")
+        advice = "check its units attribute"
+        raise UserError(f"{self.source}: {self.name} is in {self.units!r}, not a kind of {to}; {advice}")
 
     def read(self, steps: np.ndarray, levels: Sequence[int]) -> np.ndarray:
         """Values at these positions in `times` and `levels`, as (time, level, latitude, longitude)."""

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from support.errors import UserError, first_line
 PRECISIONS = "bfloat16", "float16", "float32"
 PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
 LONGEST_SUM = 64  # of gradients in half precision. In bfloat16 it errs by under 1%, and one of 1,024 by 30%
-Batch = TypeVar("Batch")
 Device = str | torch.device | None  # as a user gives them; None is the default
 Precision = str | torch.dtype | None
 
@@ -65,7 +64,7 @@ def precision_name(precision: str | torch.dtype) -> str:
     return str(precision).removeprefix("torch.")
 
 
-def accumulate_in_float32(network: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+def accumulate_in_float32(network: nn.Module, batches: Iterable[Any]) -> Iterator[Any]:
     """Yield one step's batches. After every LONGEST_SUM, move half-precision gradients into float32 sums."""
     sums: dict[Tensor, Tensor] = {}  # on the host, so that they take none of a GPU's memory
     for i, batch in enumerate(batches):

@@ -185,3 +185,9 @@ def test_listed_names_reach_the_meteograms_unchanged(trained, store, monkeypatch
     run(forecast, trained, store.path, "--lead-hours 6 --at towns.csv --out f.csv")
     assert "\n'=1+1," in Path("f.csv").read_text("utf-8")
     assert {figure.get_suptitle() for figure in drawn(monkeypatch, "f.csv").values()} == {"=1+1", *TOWNS}
+
+
+def test_a_wrong_lead_is_refused_even_when_there_is_nothing_new(trained, store):
+    run(forecast, trained, store.path, "--lead-hours 6 --out {start}.nc")
+    with pytest.raises(UserError, match="multiple of 6"):
+        run(forecast, trained, store.path, "--lead-hours 5 --out {start}.nc")

@@ -86,6 +86,9 @@ def test_other_scores_are_set_aside_and_an_input_is_never_replaced(trained):
     assert sorted(os.listdir("scores")) == ["plots", "scores.csv", "scores.nc"]
     with pytest.raises(UserError, match="place of the reference"):
         run(evaluate, trained, "--lead-hours 6 --out scores --reference scores/scores.csv")
+    Path("linked").mkdir(), Path("linked/scores.nc").symlink_to("../scores/scores.nc")
+    with pytest.raises(UserError, match="place of the reference"):
+        run(evaluate, trained, "--lead-hours 6 --out scores --reference linked")
     run(evaluate, trained, "--lead-hours 6 --out scores --test 2001-01-29T00")
     (earlier,) = Path("scores/earlier").iterdir()
     assert (earlier / "scores.csv").read_bytes() == first and (earlier / "plots/rmse.png").exists()

@@ -97,8 +97,8 @@ def check_continues(store: Store, grid: Grid, static: dict[Channel, np.ndarray])
 def write_store(
     fields: list[Field],
     out: Path,
-    names: list[str] | None,
-    levels: list[float] | None,
+    names: Sequence[str] | None,
+    levels: Sequence[float] | None,
     period: Period | None,
     grid: Grid | None,
 ) -> None:

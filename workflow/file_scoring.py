@@ -74,7 +74,7 @@ class FileForecasts:
         names, covered = {channel.name for channel in store.channels}, np.zeros(store.grid.shape, bool)
         for grid in {x.grid.describe(): x.grid for x in self.files.fields if x.name in names}.values():
             if np.greater(grid.spacing, np.multiply(store.grid.spacing, 1.05)).any():
-                raise UserError(f"{self.path} is on {grid}, coarser than {store.grid}; make a store on its --grid")
+                raise UserError(f"{self.path} is on {grid}, coarser than {store.grid}; give data.py a coarser --grid")
             covered |= store.grid.covered_by(grid)
         check_time_axis(self.files, store)
         self.leads = self.files.held
