@@ -36,7 +36,7 @@ from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid
 from support.periods import STEP, Period, dates, spread
-from support.variables import Channel
+from support.variables import Channel, is_accumulated
 
 STORE_FORMAT = 2  # that of a store with holes. Any other is written as format 1, which earlier releases read
 GENERATED_FORMAT = 3  # a teacher's trajectories, whose dates repeat; only its student opens them
@@ -96,11 +96,13 @@ class Store:
             self.statics = [Channel(*channel) for channel in meta["statics"]]
             self.grid = Grid(np.array(meta["latitude"]), np.array(meta["longitude"]))
             self.synthetic: bool = meta["synthetic"]
+            usual = [c.name for c in self.channels if is_accumulated(c.name, c.units)]  # stores before 0.4.0 do not say
+            self.totals: list[str] = meta.get("totals", usual)  # the variables that are sums over 6 hours, such as rain
             record = index_dtype(len(self.channels))
             count = (path / "index.bin").stat().st_size // record.itemsize if unfinished else meta["frames"]
             if count == 0:
                 raise UserError(f"{path} is unfinished; run the same data.py command again to continue it")
-            self.index = np.memmap(path / "index.bin", record, "r", shape=count)
+            self.index: np.ndarray = np.memmap(path / "index.bin", record, "r", shape=count)
             shape = count, len(self.channels), *self.grid.shape
             self.file = (path / "frames.bin").open("rb")  # kept, so that a store made anew at this path is not read
             weakref.finalize(self, self.file.close)
@@ -149,21 +151,38 @@ class Store:
             raise UserError(f"{self.path} lacks {', '.join(missing)}; use a store that has the model's variables")
         return [self.channels.index(channel) for channel in channels]
 
+    def moments(self, period: Period) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the variance of each map, as (frames, C)."""
+        rows = self.rows(period)
+        share = 1 if self.holes is None else 1 - self.holes.mean((1, 2))  # holes are stored as their map's mean
+        return self.index["mean"][rows], self.index["variance"][rows] / share
+
+    def extremes(self, period: Period) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's lowest and highest value."""
+        middle, scale = (self.index[name][self.rows(period)] for name in ("offset", "scale"))
+        return (middle - 32767 * scale).min(0), (middle + 32767 * scale).max(0)
+
+    def unchanging(self, period: Period) -> list[Channel]:
+        """The channels whose map is the same at every time: by all of their moments, and then by some maps."""
+        rows, found = self.rows(period), []
+        for column in np.flatnonzero(~np.ptp(self.moments(period), axis=1).any(0)).tolist():
+            first, *others = (self.read_map(row, column) for row in [*rows[:2], *spread(rows, 16)])
+            if all(np.array_equal(first, other) for other in others):
+                found.append(self.channels[column])
+        return found
+
     def statistics(self, period: Period, static: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Mean and standard deviation over a period, with no area weights: of the channels, then of (S, H, W) maps."""
-        index = self.index[self.rows(period)]
-        mean = np.append(index["mean"].mean(0), static.mean((1, 2), dtype=np.float64))
-        share = 1 if self.holes is None else 1 - self.holes.mean((1, 2))  # holes are stored as their map's mean
-        variance = index["variance"].mean(0) / share + index["mean"].var(0)
-        std = np.sqrt(np.append(variance, static.var((1, 2), dtype=np.float64)))
+        means, variances = self.moments(period)
+        mean = np.append(means.mean(0), static.mean((1, 2), dtype=np.float64))
+        std = np.sqrt(np.append(variances.mean(0) + means.var(0), static.var((1, 2), dtype=np.float64)))
         return mean, np.where(std > 1e-7 * np.abs(mean), std, 1)  # a constant has nothing to scale
 
     def typical_change(self, period: Period, ahead: int) -> np.ndarray:
-        """Each channel's root-mean-square change in 1 to `ahead` steps, as (ahead x C,), from up to 256 starts."""
+        """Each channel's root-mean-square change in 1 to `ahead` steps, as (ahead, C), from up to 256 starts."""
         spans = (self.read(row + np.arange(ahead + 1)) for row in spread(self.samples(period, 1, ahead), 256))
-        squares = [(span[1:] - span[0]).square().nanmean((2, 3)).flatten().numpy() for span in spans]
-        square = np.mean(squares, 0)
-        return np.sqrt(np.where(square > 0, square, 1))
+        squares = [(span[1:] - span[0]).square().nanmean((2, 3)).numpy() for span in spans]
+        return np.sqrt(np.mean(squares, 0))
 
     def fingerprint(self, rows: np.ndarray) -> str:
         """Identifies some frames, wherever the store has been moved: by all their moments, then some of their maps."""
@@ -185,17 +204,17 @@ class Store:
         if not (np.abs(offset + scale * sums / points - mean) <= scale / points / 4 + 1e-14 * np.abs(mean)).all():
             raise UserError(f"the store {self.path} is damaged at {dates(self.times[row])}; copy or convert it again")
 
+    def read_frame(self, row: int, packed: np.ndarray) -> None:
+        """Fill (C, points) with a frame's int16 values."""
+        os.preadv(self.file.fileno(), [packed.data], row * packed.nbytes)  # where mapping would fault by pages
+        if not self.verified[row]:
+            self.verify(row, packed)
+            self.verified[row] = True
+
     def fetch(self, rows: np.ndarray, pin: bool = False, each: Callable[..., Iterable] = map) -> list[Tensor]:
         """What `unpack` needs, for an array of rows of any shape. `each` may be a pool's map."""
         packed = torch.empty((*rows.shape, *self.frames.shape[1:]), dtype=torch.int16, pin_memory=pin)
-
-        def read_frame(row: int, frame: np.ndarray) -> None:
-            os.preadv(self.file.fileno(), [frame.data], row * frame.nbytes)  # where mapping would fault by pages
-            if not self.verified[row]:
-                self.verify(row, frame)
-                self.verified[row] = True
-
-        list(each(read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
+        list(each(self.read_frame, rows.flat, packed.numpy().reshape(rows.size, len(self.channels), -1)))
         index = self.index[rows]
         parts = [torch.from_numpy(index[name].copy())[..., None, None] for name in ("scale", "offset")]
         if self.holes is not None:
@@ -254,10 +273,13 @@ def create_store(
     synthetic: bool = False,
     holes: Mapping[Channel, np.ndarray | None] | None = None,
     generated: bool = False,
+    totals: Sequence[str] | None = None,
 ) -> None:
     """Begin a store with no frames, in a folder that the caller has locked."""
     version = GENERATED_FORMAT if generated else STORE_FORMAT if holes else 1
     meta = dict(format=version, frames=0, synthetic=synthetic, channels=channels)
+    if totals is not None:
+        meta["totals"] = totals
     write_meta(path, meta | dict(statics=list(static), latitude=grid.lat.tolist(), longitude=grid.lon.tolist()))
     if holes:
         with atomic(path / "holes.npy") as partial:

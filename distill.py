@@ -9,8 +9,8 @@ The student has the teacher's architecture and statistics. Each of its blocks is
 sits in the same stage, where their features have one shape. train.py's loop does the training.
 
 By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It gives two
-frames from one forward pass, and ends on rollouts. If the store is short, it learns from forecasts that the teacher
-generates. docs/results.md has the measurements.
+frames from one forward pass, and ends on rollouts. If the store is short, it also learns from forecasts that the
+teacher generates. docs/results.md has the measurements.
 """
 
 import json
@@ -34,11 +34,12 @@ import train
 from data import Store, append, create_store
 from model import Forecaster, forecast_members, load, place_from_file, save
 from support import cli, hardware, processes, runs, tables
-from support.cli import AUTO, COUNT, REAL, SHARE, WHOLE, Flags
+from support.cli import AUTO, CHANCE, COUNT, REAL, SHARE, WHOLE, Flags
 from support.errors import UserError, size_text
 from support.files import check_disk
 from support.periods import STEP, Period, spread
 from support.processes import HIDE_BARS, RANK
+from support.record import read_record
 from train import LESS_MEMORY, Loss
 
 # ---- The flags, and their defaults
@@ -56,6 +57,7 @@ class Settings(train.Settings):
     made_frames: int | None = flag(
         None, "frames that the teacher generates; 0 turns this off (default: automatic, for a short store)", type=WHOLE
     )
+    real_share: float = flag(0.25, "beside generated frames, the least share of real samples", type=CHANCE, metavar="X")
     rollout: tuple[int, int] = flag(AUTO, "rollouts to end on (default: the teacher's, or two passes)", **cli.ROLLOUT)
     rollout_share: float = flag(0.1, "the last share of the run, which is on rollouts", type=SHARE, metavar="X")
     anchors: tuple[int, ...] = flag(AUTO, "the teacher's block for each block (default: evenly spaced)", type=COUNT)
@@ -187,11 +189,13 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
     stage_of_block = [stage for stage, depth in enumerate(teacher.design.depths) for _ in range(depth)]
     stages = [stage_of_block[anchor - 1] for anchor in settings.anchors]
     depths = tuple(stages.count(stage) for stage in range(len(teacher.design.depths)))
-    student = train.build(replace(settings.design(teacher.design), depths=depths), store, settings, teacher)
+    design = replace(settings.design(teacher.design), depths=depths)
+    student = train.build(design, store, settings, teacher, relearns=True)
     student.record.student, student.record.teacher = True, identity(teacher)
-    for name in ("mean", "std", "change"):
-        own, taught = student.get_buffer(name), teacher.get_buffer(name)
-        own[: len(taught)] = taught[: len(own)]  # they may differ in frames
+    if student.design.unchanging == teacher.design.unchanging:  # or the teacher lacks some channel's statistics
+        for name in ("mean", "std", "change"):
+            own, taught = student.get_buffer(name), teacher.get_buffer(name)
+            own[: len(taught)] = taught[: len(own)]  # they may differ in frames
     if settings.start == "teacher":
         train.copy_weights(teacher, student, settings.anchors)
     elif settings.start == "regression":
@@ -209,24 +213,39 @@ def identity(teacher: Forecaster) -> list[float | str]:
 
 SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples of the run,
 MOST_BYTES = 100e9  # up to this much,
-WORTHWHILE = 2  # and only if that is this many times what the store has
+WORTHWHILE = 2  # and only if that is this many times what the store has,
+LONG_STORE = 2 * 365 * 24 // STEP  # and the store has fewer frames than this
 SEASON = 14 * 24  # hours: states further apart are not mixed
 BLOWN_UP = 20  # standard deviations: a trajectory is dropped if a channel's largest anomaly grows by more
 ATTEMPTS = 10  # at a trajectory that does not blow up
 
 
 class Trajectories(Store):
-    """Trajectories of `length` frames, one after another. Each is a start's input frames and a forecast from them."""
+    """What a student of a short store trains on: `count` trajectories of `length` frames, and then the real frames.
+
+    A trajectory is a start's input frames, which lie in the training period, and the teacher's forecast from them.
+    """
 
     generated = True
 
-    def __init__(self, path: Path, length: int, holes: np.ndarray | None) -> None:
+    def __init__(self, path: Path, count: int, length: int, real: Store, real_share: float) -> None:
         super().__init__(path)
-        self.length, self.holes = length, holes
+        self.trajectories = np.arange(count * length).reshape(count, length)  # their rows
+        self.real, self.first_real, self.real_share, self.holes = real, len(self.times), real_share, real.holes
+        self.index, self.times = np.concatenate([self.index, real.index]), np.concatenate([self.times, real.times])
 
     def samples(self, period: Period, history: int, ahead: int, inside: bool = True) -> np.ndarray:
-        """Those that lie within one trajectory. All began in the training period."""
-        return np.arange(len(self.times)).reshape(-1, self.length)[:, history - 1 : self.length - ahead].ravel()
+        """Those within one trajectory; and all of the real ones, repeated until they have their share."""
+        generated = self.trajectories[:, history - 1 : -ahead].ravel()
+        real = self.first_real + self.real.find_samples(period, history, ahead)
+        wanted = len(generated) * self.real_share / (1 - self.real_share)
+        return np.concatenate([generated, real.repeat(math.ceil(wanted / max(1, len(real))))])
+
+    def read_frame(self, row: int, packed: np.ndarray) -> None:
+        if row < self.first_real:
+            super().read_frame(row, packed)
+        else:
+            self.real.read_frame(row - self.first_real, packed)
 
 
 def trajectory_steps(settings: Settings) -> int:
@@ -239,7 +258,7 @@ def default_generated_frames(student: Forecaster, store: Store, settings: Settin
     steps = trajectory_steps(settings)
     room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
     frames = math.ceil(min(student.record.steps * settings.samples_per_step / SAMPLES_PER_FRAME, room))
-    return frames if frames > WORTHWHILE * real else 0
+    return frames if WORTHWHILE * real < frames and real < LONG_STORE else 0
 
 
 def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.Generator) -> tuple[Tensor, int]:
@@ -263,7 +282,7 @@ def trajectory(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The times and frames of a varied start and the teacher's forecast from it; None if that blows up."""
     past, start = varied_start(store, starts, teacher.history, rng)
-    past = teacher.with_holes(past.to(teacher.device)).maximum(teacher.floor())
+    past = teacher.with_holes(past.to(teacher.device)).clamp(*teacher.bounds())
     forecast = forecast_members(teacher, past[None], np.array([start]), steps, members=1, seed=0)
     frames = torch.cat([past, *(frame[0] for frame in forecast)])
     anomaly = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
@@ -277,7 +296,7 @@ def prepare_store(path: Path, teacher: Forecaster, student: Forecaster, store: S
     """Start the store of `count` trajectories if need be, and say what the rest will cost. Returns how many it has."""
     meta, length = path / "meta.json", student.history + steps
     done = json.loads(meta.read_text())["frames"] // length if meta.exists() else 0
-    left = count - done
+    left = max(0, count - done)
     size = left * length * store.frames[0].nbytes
     fits = shutil.disk_usage(path.parent).free * steps / (length * store.frames[0].nbytes)
     check_disk("the teacher's data", size, path, f"make room, or start a run with --made-frames under {fits:.0f}")
@@ -285,9 +304,9 @@ def prepare_store(path: Path, teacher: Forecaster, student: Forecaster, store: S
         wait = tqdm.format_interval(left * teacher.passes(steps) * evaluate.pass_seconds([teacher])[0])
         frames = f"{left * steps:,} more frames" if done else f"{left * steps:,} frames"
         print(f"the teacher generates {frames}: about {wait}, and {size_text(size)} in {path}", flush=True)
+    if not student.record.step:
+        save(student, path.parent / "resume.pt", private=True)  # so that --resume finds the run
     if not done:
-        if not student.record.step:
-            save(student, path.parent / "resume.pt", private=True)  # so that --resume finds the run
         create_store(path, store.grid, store.channels, {}, store.synthetic, generated=True)
     return done
 
@@ -317,7 +336,22 @@ def generate(teacher: Forecaster, student: Forecaster, store: Store, settings: S
         print(f"trajectories that blew up, and were replaced: {dropped:,}")
     if done < count and not student.record.step:
         student.record.seconds = (time.monotonic() - began) * count / (count - done)  # it counts as training time
-    return Trajectories(path, length, store.holes)
+    return Trajectories(path, count, length, store, settings.real_share)
+
+
+def reuse_frames(student: Forecaster, settings: Settings) -> None:
+    """An earlier command in this folder may have generated frames, and saved no step. They must be this run's too."""
+    if not Path(settings.out, runs.GENERATED).exists():
+        return
+    old, new = read_record(Path(settings.out, "resume.pt")), student.record
+    then = replace(settings, **{flag: old.settings[flag] for flag in ("seed", "frames", "rollout")})
+    same_starts = (old.teacher, old.fingerprint, then.seed) == (new.teacher, new.fingerprint, settings.seed)
+    if not same_starts or trajectory_steps(then) != trajectory_steps(settings):
+        raise UserError(
+            f"{settings.out} holds frames for another teacher, store, --seed or --rollout; "
+            "continue it with --resume, or choose another --out"
+        )
+    new.seconds = old.seconds
 
 
 # ---- The loss
@@ -382,13 +416,15 @@ def compare(teacher: Forecaster, student: Forecaster, store: Store) -> None:
     else:
         print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
     print(tables.cost_table(evaluate.costs(models)))
+    if student.record.lost_seasons:
+        print(f"\nNOTE: the student {train.out_of_season(student.record, 24 * np.arange(365))}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv, ("fine-tuning", "model"), inherited=("one step", "schedule"))
     if "teacher" in typed:
         typed["teacher"] = str(Path(typed["teacher"]).resolve())
-    with runs.run_folder(typed) as (out, resuming):
+    with runs.run_folder(typed, student=True) as (out, resuming):
         typed["out"] = out
         if resuming:
             student, store, settings = train.resume(Settings, typed)
@@ -404,6 +440,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if settings.made_frames is None:
                 settings = replace(settings, made_frames=default_generated_frames(student, store, settings))
                 student.record.settings = settings.recorded()
+            reuse_frames(student, settings)
 
         teach(teacher, student, store, settings)
         del student

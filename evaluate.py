@@ -37,13 +37,13 @@ from data import DEFAULT_STORE, Store
 from model import BACKBONES, Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
 from support import cli, hardware, runs, tables
 from support.errors import UserError, listed
-from support.files import cached
+from support.files import cache_folder, cached, check_writable, is_writable
 from support.grids import GRID_AXES, REGIONS, Box, Grid, parse_region, regions_within
 from support.hardware import Device, Precision
-from support.periods import STEP, Period, dates, lead_steps, within
+from support.periods import STEP, Period, dates, day_of_year, days_apart, lead_steps, within
 from support.scores import RESULTS, Reference, save_scores
-from support.variables import BASELINES, HEADLINE, Channel, channel_coords, is_accumulated, labels, shown
-from train import default_periods, fair_crps
+from support.variables import BASELINES, HEADLINE, Channel, channel_coords, labels, shown
+from train import default_periods, fair_crps, out_of_season
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models are scored on the same starts
 TEN_DAYS = 240 // STEP
@@ -109,6 +109,8 @@ class ModelForecasts:
             notes.append(f"unfinished, at step {record.step:,} of {record.steps:,}")
         if record.fingerprint and not evalset.store.holds(record.periods.train, record.fingerprint):
             notes.append("trained on other data than this store holds")
+        if seasons := out_of_season(record, evalset.store.times[evalset.starts]):
+            notes.append(seasons)
         return notes
 
 
@@ -184,7 +186,7 @@ def choose_test_period(
 
 def choose_channels(candidates: Sequence[Candidate], store: Store) -> list[Channel]:
     """Those that the truth and all candidates have. Any other is named, with the reason."""
-    totals = [i for i, channel in enumerate(store.channels) if is_accumulated(channel.name, channel.units)]
+    totals = [i for i, channel in enumerate(store.channels) if channel.name in store.totals]
     dry = [store.channels[i] for i in totals if not store.index["scale"][:, i].any()]
     reasons = dict.fromkeys(dry, f"{store.path} has only zeros")
     for candidate in candidates:
@@ -252,13 +254,12 @@ def choose_evalset(
 
 CLIMATOLOGIES = Path("datasets/climatology")
 STANDARD = Period.parse("1990:2019")  # WeatherBench's
-APART = np.abs(np.arange(366)[:, None] - np.arange(366))
-WINDOW = (30.0 - np.minimum(APART, 366 - APART)).clip(0)  # over days of the year: a triangle that is 0 at 30, and wraps
+WINDOW = (30.0 - days_apart(np.arange(366), np.arange(366))).clip(0)  # a triangle that is 0 at 30 days, and wraps
 
 
 def slots(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each time's frame of the day and day of the year, from 0."""
-    return times % 24 // STEP, (dates(times) - dates(times).astype("datetime64[Y]")).astype(int) // 24
+    return times % 24 // STEP, day_of_year(times)
 
 
 def days_of(store: Store, period: Period) -> np.ndarray:
@@ -327,8 +328,8 @@ class Climatology:
             file = CLIMATOLOGIES / f"{name}-{created}-{store.fingerprint(rows)}.maps"
             self.file = cached(file, 4 * 366 * 24 // STEP * store.frames[0].size, self.write, f"{name}-*.maps")
         else:  # no other test period has these rows, so make only its own days, and keep nothing
-            CLIMATOLOGIES.mkdir(parents=True, exist_ok=True)
-            self.file = tempfile.TemporaryFile(dir=CLIMATOLOGIES)  # noqa: SIM115
+            (folder := cache_folder(CLIMATOLOGIES)).mkdir(parents=True, exist_ok=True)
+            self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             self.write(self.file)
         weakref.finalize(self, self.file.close)
 
@@ -744,7 +745,12 @@ def parse(argv: Sequence[str] | None) -> cli.Flags:
     add("--allow-seen", action="store_true", help="score dates that a model was trained on")
     add("--batch-size", type=cli.COUNT, help="starts to roll out at once (4; 1 for an ensemble, or for large files)")
     cli.inference_flags(parser)
-    add("--out", type=Path, metavar="DIR", help="for scores.nc and scores.csv (RUN/scores for one model, else scores)")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="for scores.nc and scores.csv (RUN/scores for one run of yours, else scores)",
+    )
     return vars(parser.parse_args(argv))
 
 
@@ -756,13 +762,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not out:
         run = paths[0] if len(paths) == 1 and runs.is_checkpoint(paths[0]) else Path()
         out = (run if run.is_dir() else run.parent) / "scores"
+        out = out if is_writable(out) else Path("scores")  # such as a colleague's run
+    check_writable(out)
     replaced, reference = {(out / name).resolve() for name in RESULTS}, flags["reference"]
     if reference and (reference / "scores.nc" if reference.is_dir() else reference).resolve() in replaced:
         raise UserError(f"the new scores would take the place of the reference in {out}; choose another --out")
     hardware.reuse_freed_memory()
     scores = score(*paths, **flags)
-    save_scores(scores, out)
-    tables.report(scores, metric, FEWEST_STARTS)
+    try:
+        save_scores(scores, out)
+    finally:  # even if the disk is full
+        tables.report(scores, metric, FEWEST_STARTS)
     print(f"\nwrote scores.nc and scores.csv to {out}")
 
 

@@ -33,7 +33,7 @@ from support.grids import Grid, harmonics
 from support.hardware import Device, Dropout, Precision, seed_from
 from support.periods import STEP, hours
 from support.record import CHECKPOINT_FORMAT, Record, at_default, known_fields, read_checkpoint
-from support.variables import NEVER_NEGATIVE, Channel
+from support.variables import Channel, natural_bounds
 
 YEAR = 365.2422 * 24  # hours
 MEMBERS_AT_ONCE = 8
@@ -69,6 +69,9 @@ class Design:
     dropout_ensemble: bool = False  # dropout and drop path stay on, and make the members
     output_only: tuple[str, ...] = ()  # variables, such as rain, that are predicted but are not inputs
     masked: bool = False  # some variable has holes, such as the land in sea temperature, which are NaN
+    unchanging: tuple[str, ...] = ()  # channels that never changed in training; a forecast keeps them as they are
+    bounds: tuple[tuple[str, float, float], ...] = ()  # variables that stay between two values, such as cloud cover
+    wrap: bool = False  # FuXi's convolutions join the first and last longitudes; before 0.4.0 they did not
 
     @property
     def is_ensemble(self) -> bool:
@@ -301,7 +304,9 @@ class OtterLayer(nn.Module):
         super().__init__()
         self.norm1, self.norm2 = Norm(design), Norm(design)
         direction = -1 if design.published else 1
-        self.attention = Attention(design, Windows(shape, design.window, direction * shifted, design.mask_poles))
+        one_row = design.published and shape[0] <= design.window  # of windows; there the authors' code has no mask
+        windows = Windows(shape, design.window, direction * shifted, design.mask_poles and not one_row)
+        self.attention = Attention(design, windows)
         self.ffn = FeedForward(design)
 
     def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
@@ -421,11 +426,21 @@ class SwinV2Layer(nn.Module):
         return x + gain * self.norm2(self.ffn(x), noise)
 
 
+class GlobeConv(nn.Conv2d):
+    """A 3 x 3 convolution with zeros beyond the poles. With `wrap`, the first and last longitudes are neighbours."""
+
+    def __init__(self, dim: int, wrap: bool, stride: int = 1) -> None:
+        super().__init__(dim, dim, 3, stride, padding=(1, 0 if wrap else 1))
+        self.wrap = wrap
+
+    def forward(self, input: Tensor) -> Tensor:  # (B, D, h, w)
+        return super().forward(torch.cat([input[..., -1:], input, input[..., :1]], -1) if self.wrap else input)
+
+
 class Residual(nn.Module):
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, wrap: bool = True) -> None:
         super().__init__()
-        groups = math.gcd(dim, 32)
-        pairs = [(nn.Conv2d(dim, dim, 3, padding=1), nn.GroupNorm(groups, dim), nn.SiLU()) for _ in range(2)]
+        pairs = [(GlobeConv(dim, wrap), nn.GroupNorm(math.gcd(dim, 32), dim), nn.SiLU()) for _ in range(2)]
         self.branch = nn.Sequential(*pairs[0], *pairs[1])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -438,7 +453,7 @@ class FuXi(Backbone):
     history = 2
     defaults: ClassVar = dict(
         dim=1536, depths=(48,), heads=8, patch=4, ffn="gelu", mask_poles=True, dropout=0.0, drop_path=0.2,
-        optimizer="adamw", lr=2.5e-4, loss="l1", clock="none",
+        optimizer="adamw", lr=2.5e-4, loss="l1", clock="none", wrap=True,
     )  # fmt: skip
     demo: ClassVar = dict(depths=(12,), patch=2, lr=5e-3)
     ignores = "position", "rope", "qk_norm"
@@ -450,27 +465,31 @@ class FuXi(Backbone):
         dim, patch, (depth,) = design.dim, design.patch, design.depths
         if dim % design.heads:
             raise UserError(f"--dim {dim} must be a multiple of --heads {design.heads}")
-        shape = math.ceil(grid.shape[0] // patch / 2), math.ceil(grid.shape[1] // patch / 2)
+        padding = -grid.shape[1] % patch if design.wrap else 0  # the first columns again, to fill the last patch
+        shape = math.ceil(grid.shape[0] // patch / 2), math.ceil((grid.shape[1] + padding) // patch / 2)
         design = replace(design, window=design.window or natural_window([shape]))
         super().__init__(design)
 
+        self.padding = padding
         self.embed = nn.Conv2d(inputs, dim, patch, patch)  # the 2 x 4 x 4 cube, with its two frames as channels
         self.norm = nn.LayerNorm(dim)
-        self.down = nn.Sequential(nn.Conv2d(dim, dim, 3, 2, 1), Residual(dim))
+        self.down = nn.Sequential(GlobeConv(dim, design.wrap, stride=2), Residual(dim, design.wrap))
         self.blocks = nn.ModuleList(
             Block([SwinV2Layer(design, shape, shifted=i % 2 == 1)], drop_path)
             for i, drop_path in enumerate(np.linspace(0, design.drop_path, depth).tolist())
         )
-        self.up = nn.Sequential(nn.ConvTranspose2d(2 * dim, dim, 2, 2), Residual(dim))
+        self.up = nn.Sequential(nn.ConvTranspose2d(2 * dim, dim, 2, 2), Residual(dim, design.wrap))
         self.head = nn.ConvTranspose2d(dim, outputs, patch, patch)  # a linear map from a token to its patch
 
     def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:  # (B, inputs, H, W)
-        tokens = self.norm(self.embed(maps).permute(0, 2, 3, 1))  # (B, h, w, D)
+        padded = torch.cat([maps, maps[..., : self.padding]], -1) if self.padding else maps
+        tokens = self.norm(self.embed(padded).permute(0, 2, 3, 1))  # (B, h, w, D)
         x = skip = on_tokens(self.down, tokens).float()  # (B, h/2, w/2, D); half precision would not last 96 additions
         for block in self.blocks:
             x = block(x, noise)
         x = on_tokens(self.up, torch.cat([x, skip], -1))[:, : tokens.size(1), : tokens.size(2)]  # (B, h, w, D)
-        return F.interpolate(self.head(x.permute(0, 3, 1, 2)).float(), maps.shape[2:], mode="bilinear")
+        change = self.head(x.permute(0, 3, 1, 2))[..., : maps.size(-1)]
+        return F.interpolate(change.float(), maps.shape[2:], mode="bilinear")
 
 
 BACKBONES: dict[str, Any] = {"otter": Otter, "fuxi": FuXi}
@@ -533,6 +552,7 @@ class Forecaster(nn.Module):
         self.holes = nn.Buffer(torch.zeros(len(channels), *grid.shape, dtype=torch.bool)) if design.masked else None
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
         self.is_input = constant(np.array([channel in self.inputs for channel in channels])[:, None, None])
+        self.varies = constant(np.array([str(channel) not in design.unchanging for channel in channels])[:, None, None])
         self.precision = torch.float32  # of the backbone's products
 
     @property
@@ -586,7 +606,7 @@ class Forecaster(nn.Module):
             unit = typical
         else:  # as in the paper, it is one standard deviation at 6 hours; later frames' units grow as the change does
             unit = self.scale * (typical / typical[0])
-        return frames[-1][:, None] + change.float().unflatten(1, typical.shape[:2]) * unit
+        return frames[-1][:, None] + change.float().unflatten(1, typical.shape[:2]) * (unit * self.varies)
 
     def rollout(
         self, past: Tensor, time: Tensor, steps: int, seeds: Sequence[int] = (), recompute: bool | None = None
@@ -617,10 +637,11 @@ class Forecaster(nn.Module):
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
 
-    def floor(self) -> Tensor:
-        """The lowest value of a forecast, as (C, 1, 1): 0 for rain and humidity, and no limit for the rest."""
-        lowest = torch.tensor([0.0 if channel.name in NEVER_NEGATIVE else -math.inf for channel in self.channels])
-        return lowest.to(self.device, non_blocking=True)[:, None, None]
+    def bounds(self) -> Tensor:
+        """The lowest and the highest value of a forecast, as (2, C, 1, 1). Most channels have no limit."""
+        learnt = {name: (low, high) for name, low, high in self.design.bounds}
+        pairs = torch.tensor([learnt.get(channel.name) or natural_bounds(channel) for channel in self.channels])
+        return pairs.T.to(self.device, non_blocking=True)[..., None, None]
 
     def place(self, device: torch.device, precision: Precision = None) -> "Forecaster":
         """Like `to`, but only the weights of matrix products and convolutions take the precision."""
@@ -647,7 +668,7 @@ class Forecaster(nn.Module):
 
     def compile_layers(self, **options: Any) -> None:
         """Layers of one shape share their code, and drop path stays outside it."""
-        torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
+        hardware.configure_compiler()
         for block in self.blocks:
             for layer in block.layers:
                 layer.compile(dynamic=False, **options)
@@ -675,11 +696,11 @@ def roll_members(
 def forecast_members(
     model: Forecaster, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int
 ) -> Iterator[Tensor]:
-    """The forecast that is written and scored: (B, members, C, H, W) at each step, with its holes and its floor.
+    """The forecast that is written and scored: (B, members, C, H, W) at each step, with its holes and its bounds.
 
     A member depends on the seed, its start and its number, and not on the others.
     """
-    past, floor, groups = model.with_holes(past), model.floor(), []
+    past, (low, high), groups = model.with_holes(past), model.bounds(), []
     for first in range(0, members, MEMBERS_AT_ONCE):
         numbers = range(first, min(first + MEMBERS_AT_ONCE, members))
         seeds = [seed_from(seed, int(start) % 2**32, number) for start in starts for number in numbers]
@@ -688,7 +709,7 @@ def forecast_members(
         groups.append(roll_members(model, copies, time, steps, seeds))
     for _ in range(steps):
         frames = torch.cat([next(group).unflatten(0, (len(past), -1)) for group in groups], 1)
-        yield model.with_holes(frames).clamp_(min=floor)
+        yield model.with_holes(frames).clamp_(low, high)
 
 
 def ensemble_size(models: Iterable[Forecaster], asked: int | None) -> int:
@@ -778,6 +799,9 @@ def load(path: str | Path, allow_changed_code: bool = False) -> Forecaster:
         raise UserError(f"{path} has --arch {design.arch}, from a newer release or a fork; update nanoOtter")
     grid = Grid(np.array(saved["latitude"]), np.array(saved["longitude"]))
     channels, statics = ([Channel(**channel) for channel in saved[key]] for key in ("channels", "statics"))
+    if "probe" not in saved:  # before 0.4.0, a channel that never changed was given a typical change of exactly 1
+        changes = zip(channels, saved["weights"]["change"].flatten().tolist(), strict=False)
+        design = replace(design, unchanging=tuple(str(channel) for channel, change in changes if change == 1))
     with hardware.SkipInit():
         model = Forecaster(design, grid, channels, statics)
     try:

@@ -23,9 +23,10 @@ from formats.files import file_format, is_zarr
 from formats.forecast_files import holds_forecasts
 from support.cli import COUNT, Parser, command
 from support.errors import UserError, needs_extra
-from support.files import atomic, in_turn
+from support.files import atomic, in_turn, is_writable
 from support.grids import REGIONS, parse_region
 from support.record import read_record
+from support.runs import distinct_names, run_name
 from support.variables import marked
 from workflow.drawing import Picture, logarithmic, panels, with_legend
 from workflow.score_pictures import ScorePictures
@@ -35,8 +36,7 @@ LESS_MEMORY = "draw fewer --vars"
 
 
 def training(runs: Sequence[Path]) -> Any:
-    names = [run.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else [str(run) for run in runs]
+    names = distinct_names([run_name(run) for run in runs], runs)
     synthetic = any((run / "model.pt").exists() and read_record(run).synthetic for run in runs)
     heading = marked("Training (thin) and validation (dots)", synthetic)
     figure, (losses, rates) = panels(["loss", "learning rate"], heading)
@@ -103,13 +103,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     style["axes.formatter.useoffset"] = False
     with matplotlib.rc_context(style):  # without parse_math, a $ in a run's name is just a $
         if runs:
-            out = args.out or (runs[0] if len(runs) == 1 else Path()) / "plots"
+            out = args.out or (runs[0] if len(runs) == 1 and is_writable(runs[0]) else Path()) / "plots"
             save(training(runs), out / "training", args.format)
         for i, path in enumerate(args.paths, 1):
             out = path / "plots" if path.is_dir() and not is_zarr(path) else path.with_suffix("")
             out = out.with_name(f"{out.name}-plots") if out == path or out.is_file() else out
-            if args.out:  # several inputs get a folder each
-                out = args.out / f"{i}-{path.resolve().stem}" if len(args.paths) > 1 else args.out
+            if args.out or not is_writable(out):  # several inputs get a folder each
+                out = (args.out or Path("plots")) / (f"{i}-{path.resolve().stem}" if len(args.paths) > 1 else "")
             if path in runs or (path / "model.pt").exists():
                 if len(runs) > 1 or (path in runs and not (path / "scores").exists()):
                     continue

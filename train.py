@@ -31,10 +31,21 @@ from support.cli import CHANCE, COUNT, REAL, SHARE, WHOLE, Flags, as_typed, flag
 from support.errors import UserError
 from support.grids import Grid, parse_region, weights_in
 from support.log import Log
-from support.periods import STEP, Period, Periods, longest_clear, span, spread, within
+from support.periods import (
+    STEP,
+    Period,
+    Periods,
+    day_names,
+    day_of_year,
+    days_apart,
+    longest_clear,
+    span,
+    spread,
+    within,
+)
 from support.processes import RANK, WORLD
 from support.record import Record, read_checkpoint
-from support.variables import Channel, is_accumulated, is_named, marked
+from support.variables import VARIABLES, Channel, is_named, marked, natural_bounds
 
 # ---- The flags. A flag's type is its annotation; `type=` only narrows its range.
 
@@ -51,6 +62,7 @@ class Settings:
     save_every: int | None = run(None, "steps between saves, besides one every 25 minutes", type=COUNT)
     val_every: int | None = run(None, "steps between validations (default: a fifth of the run, up to 1000)", type=COUNT)
     seed: int = run(0, "seeds the weights, the order of samples and dropout", type=number(int, 0, 2**63 - 1))
+    any_season: bool = run(False, "let a student, or a model that gains --frames, learn from only some seasons")
 
     device: str | None = one_step(None, "cpu, cuda or cuda:N (default: cuda if there is one)", metavar="D")
     precision: str | None = one_step(None, "of the backbone (default: the fastest)", choices=hardware.PRECISIONS)
@@ -95,7 +107,8 @@ class Settings:
     qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
     frames: int = network(Design.frames, "6-hourly frames from one forward pass", type=cli.FRAMES, metavar="K")
 
-    noise: int = Design.noise  # these two are not flags, and are set by the tables below
+    noise: int = Design.noise  # these three are not flags, and are set by tables of defaults
+    wrap: bool = Design.wrap
     rollout_share: float = 1.0  # the last share of the run, which is on rollouts
 
     @classmethod
@@ -147,7 +160,9 @@ class Settings:
         return share // math.gcd(share, self.batch_size)
 
 
-FREE_ON_RESUME = "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every"
+FREE_ON_RESUME = (
+    "out", "resume", "data", "device", "precision", "compile", "low_memory", "save_every", "val_every", "any_season",
+)  # fmt: skip
 SAVE_SECONDS = 25 * 60
 LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory, or a smaller model"
 
@@ -305,11 +320,14 @@ def inherited_periods(record: Record, times: np.ndarray, train: Period | None, v
     return Periods(train, val, None)
 
 
-def choose_periods(store: Store, settings: Settings, parent: Forecaster | None) -> Periods:
+def choose_periods(store: Store, settings: Settings, parent: Forecaster | None, relearns: bool) -> Periods:
     train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
     if parent:
         train = train or inherited_training_period(parent, store.times, rollouts=settings.targets > settings.frames)
         periods = inherited_periods(parent.record, store.times, train, val)
+        may_grow = relearns and not settings.train and not settings.any_season
+        if may_grow and (longer := reach_last_season(parent, store, periods.train, val)):
+            periods = inherited_periods(parent.record, store.times, longer, val)
     else:
         periods = default_periods(store.times, train, val)
     history = BACKBONES[settings.arch].history
@@ -318,14 +336,81 @@ def choose_periods(store: Store, settings: Settings, parent: Forecaster | None) 
     return periods
 
 
+# ---- The seasons. A student, or a model that gains frames, relearns much, and loses a season that it does not see.
+
+SEASON_REACH = 50  # days from a day of training, within which a model knows the season. So four spells cover a year
+ONE_SEASON = 155  # days, for a long winter
+
+
+def known_days(record: Record) -> np.ndarray:
+    """The days of the year that a model learnt from. An import, or a model from before 0.4.0, has only its periods."""
+    times = np.concatenate([np.arange(period.first, period.last + 1, STEP) for period in record.trained_on])
+    return np.unique(record.days or day_of_year(times))
+
+
+def out_of_reach(days: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return days[days_apart(days, known).min(1, initial=366) > SEASON_REACH]
+
+
+def out_of_season(record: Record, times: np.ndarray) -> str:
+    """A sentence about a model, if some of these times are in a season that it did not learn; or else nothing."""
+    known = known_days(record)
+    if not len(days := out_of_reach(day_of_year(times), known)):
+        return ""
+    return f"learnt only from days in {day_names(known, '{:%B}')}, and may be far worse in {day_names(days, '{:%B}')}"
+
+
+def days_in(store: Store, period: Period) -> np.ndarray:
+    return np.unique(day_of_year(store.times[store.rows(period)]))
+
+
+def missing_seasons(parent: Forecaster, store: Store, train: Period) -> np.ndarray:
+    """The parent's days of the year that this training period does not reach."""
+    record, days = parent.record, known_days(parent.record)
+    missing = out_of_reach(days, days_in(store, train))
+    same_frames = record.trained_on == [train] and record.fingerprint and store.holds(train, record.fingerprint)
+    one_winter = len(days) <= ONE_SEASON and 2 * len(missing) <= len(days)  # any part of it serves for the rest
+    return missing[:0] if same_frames or one_winter else missing
+
+
+def reach_last_season(parent: Forecaster, store: Store, train: Period, val: Period | None) -> Period | None:
+    """A longer training period, if the usual one leaves a season of the store to validation and testing alone."""
+    if len(missing_seasons(parent, store, train)):
+        for last in store.times[len(store.times) * 9 // 10], store.times[-1]:
+            longer = Period(train.first, int(last))
+            barred = any(longer.overlaps(period) for period in [val, *parent.record.test_periods])
+            if not barred and not len(missing_seasons(parent, store, longer)):
+                return longer
+    return None
+
+
+def loses_seasons(parent: Forecaster, store: Store, train: Period, allowed: bool) -> bool:
+    """Whether a child that relearns would lose a season. Unless that is `allowed`, it is refused."""
+    own, missing = days_in(store, train), missing_seasons(parent, store, train)
+    if len(missing) and not allowed:
+        missing = np.sort((missing - own[0]) % 366)  # counted from a day that is there, so that New Year splits no gap
+        gaps = np.split(missing, np.flatnonzero(np.diff(missing) > SEASON_REACH) + 1)
+        spells = [part for gap in gaps for part in np.array_split(gap, np.ptp(gap) // (2 * SEASON_REACH) + 1)]
+        raise UserError(
+            f"the training period {train} lacks seasons that the first model knows, and the new one would lose them.\n"
+            f"Add three or four days around each of {day_names((int(x.mean()) + own[0]) % 366 for x in spells)}; "
+            f"or give --any-season, for a model of {day_names(own, '{:%B}')} alone"
+        )
+    return len(missing) > 0
+
+
 # ---- A new model
 
+WHOLES = {"": 1.0, "1": 1.0, "~": 1.0, "fraction": 1.0, "%": 100.0, "percent": 100.0}  # by the units of a share
 
-def build(design: Design, store: Store, settings: Settings, parent: Forecaster | None = None) -> Forecaster:
+
+def build(
+    design: Design, store: Store, settings: Settings, parent: Forecaster | None = None, relearns: bool = False
+) -> Forecaster:
     """A model with random weights, the statistics of its training period, and a record of the run to come."""
     if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
-    periods = choose_periods(store, settings, parent)
+    periods = choose_periods(store, settings, parent, relearns)
     samples = store.samples(periods.train, BACKBONES[design.arch].history, settings.targets)
     steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
     design = fit_design_to_data(design, store, periods.train, parent)
@@ -337,11 +422,9 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
     model.static.copy_(torch.from_numpy(np.array([*static.values()], np.float32)).view_as(model.static))
     if model.holes is not None:
         model.holes.copy_(torch.from_numpy(store.holes))
-    inherited = {*parent.channels, *parent.statics} if parent and parent.design.frames >= design.frames else set()
-    if not {*model.channels, *model.statics} <= inherited:  # one number for each channel, for the whole globe
-        mean, std = store.statistics(periods.train, model.static.numpy())
-        model.mean[:, 0, 0], model.std[:, 0, 0] = torch.from_numpy(mean), torch.from_numpy(std)
-        model.change[:, 0, 0] = torch.from_numpy(store.typical_change(periods.train, design.frames))
+    inherited = inherited_channels(parent, model) if parent and parent.design.frames >= design.frames else []
+    if len(inherited) < len(model.channels + model.statics):
+        set_statistics(model, store, periods.train)
 
     model.record = record = Record(
         store=str(store.path.resolve()),
@@ -352,17 +435,51 @@ def build(design: Design, store: Store, settings: Settings, parent: Forecaster |
         settings=settings.recorded(),
         pretraining=settings.recorded() | dict(steps=steps),
         steps=steps,
+        days=days_in(store, periods.train).tolist(),
+        map_ranges=map_ranges(store, periods.train, parent),
     )
     if parent:
         old = parent.record
         record.trained_on, record.held_out = [*old.trained_on, periods.train], old.test_periods
         record.pretraining, record.earlier_seconds = old.pretraining, old.earlier_seconds + old.seconds
         record.student, record.source = old.student, old.source
+        record.lost_seasons = relearns and loses_seasons(parent, store, periods.train, settings.any_season)
+        if not record.lost_seasons:
+            record.days = np.union1d(known_days(old), days_in(store, periods.train)).tolist()
+            record.lost_seasons = old.lost_seasons
+    Loss(model, settings.loss, settings.loss_weights, settings.region)  # these two refuse a wrong flag before any work
+    validation_rows(model, store, settings)
     return model
 
 
+@torch.no_grad()
+def set_statistics(model: Forecaster, store: Store, train: Period) -> None:
+    """Each channel has one mean, one standard deviation, and one typical change for each frame of a pass."""
+    mean, std = store.statistics(train, model.static.numpy())
+    model.mean[:, 0, 0], model.std[:, 0, 0] = torch.from_numpy(mean), torch.from_numpy(std)
+    change = torch.from_numpy(store.typical_change(train, model.design.frames))[..., None, None]  # (K, C, 1, 1)
+    # A total that is not an input is forecast from its mean, so its unit is its standard deviation at every lead.
+    model.change.copy_(change.where(model.is_input & (change > 0), model.scale).flatten(0, 1))
+    for i in np.flatnonzero(~store.moments(train)[1].any(0)).tolist():
+        if not model.varies[i]:  # this input is always 0, so its weights would stay random
+            model.backbone.embed.weight[:, i : model.history * len(mean) : len(mean)] = 0
+
+
+def map_ranges(store: Store, train: Period, parent: Forecaster | None) -> dict[str, list[float]]:
+    """Each channel's lowest and highest mean of a map, then the same for its variance, in this run or an ancestor's.
+
+    With these, forecast.py tells an unusual analysis from a wrong one.
+    """
+    ranges, earlier = {}, parent.record.map_ranges if parent else {}
+    for channel, means, variances in zip(store.channels, *(x.T for x in store.moments(train)), strict=True):
+        old = earlier.get(str(channel), [])
+        means, variances = np.append(means, old[:2]), np.append(variances, old[2:])
+        ranges[str(channel)] = np.array([means.min(), means.max(), variances.min(), variances.max()]).tolist()
+    return ranges
+
+
 def fit_design_to_data(design: Design, store: Store, train: Period, parent: Forecaster | None) -> Design:
-    """Set which time features are constant, which variables are not inputs, and whether there are holes."""
+    """Set which time features and channels are constant, which variables are not inputs, the holes and the bounds."""
     backbone = BACKBONES[design.arch]
     hours = 1.05 * STEP * len(store.rows(train))  # a year with a few gaps counts as a year
     if parent:  # fine-tuning on more data turns slow time features on, and never off
@@ -371,10 +488,27 @@ def fit_design_to_data(design: Design, store: Store, train: Period, parent: Fore
         samples = store.samples(train, backbone.history, 1)
         design = replace(design, longest_wave=hours, held_at=int(store.times[samples[len(samples) // 2]]))
     parents_inputs = parent.inputs if parent else []
-    totals = [c.name for c in store.channels if is_accumulated(c.name, c.units) and c not in parents_inputs]
+    totals = [c.name for c in store.channels if c.name in store.totals and c not in parents_inputs]
     if backbone.sees_totals or len(totals) == len(store.channels):
         totals = []
-    return replace(design, output_only=tuple(totals), masked=store.holes is not None)
+    varied = [c for c in parent.channels if str(c) not in parent.design.unchanging] if parent else []
+    unchanging = tuple(str(channel) for channel in store.unchanging(train) if channel not in varied)
+    design = replace(design, output_only=tuple(totals), unchanging=unchanging, masked=store.holes is not None)
+    return replace(design, bounds=tuple(learnt_bounds(store, train)))
+
+
+def learnt_bounds(store: Store, train: Period) -> Iterator[tuple[str, float, float]]:
+    """For the variables that are not in our table, such as cloud water and sea ice, the bounds that training keeps to.
+
+    One that comes near 0 and is never negative stays so. If it also has the units of a share and is never above the
+    whole, it stays below that. Packing may have moved a value over a bound, by a thousandth of the range.
+    """
+    (lows, highs), names = store.extremes(train), np.array([channel.name for channel in store.channels])
+    for name, channel in {c.name: c for c in store.channels if c.name not in VARIABLES}.items():
+        low, high = lows[names == name].min(), highs[names == name].max()
+        whole = WHOLES.get(channel.units.strip().lower(), math.inf)
+        if -1e-3 * high <= low <= high / 2:
+            yield name, 0.0, min(whole if high <= 1.001 * whole else math.inf, natural_bounds(channel)[1])
 
 
 def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.ndarray]:
@@ -388,15 +522,21 @@ def static_fields(store: Store, parent: Forecaster | None) -> dict[Channel, np.n
 
 
 def check_memory(design: Design, store: Store, settings: Settings) -> None:
-    """Refuse a run that plainly cannot fit, by a low estimate of what it needs."""
+    """Refuse a run that cannot fit. The estimate gives the 39 GiB that Base took on a card; some runs need more."""
     device = hardware.pick_device(settings.device)
     with torch.device("meta"):
         model = Forecaster(design, store.grid, store.channels, store.statics)
     state = model.size() * (16 if settings.optimizer == "adamw" else 12)  # weights, gradients and moments
     tokens = max(model.tokens, default=0) if settings.low_memory else sum(model.tokens)
     tokens *= settings.samples_per_step // WORLD // settings.micro_batches * settings.ensemble
-    activations = 20 * tokens * design.dim * hardware.pick_precision(settings.precision, device, design.dim).itemsize
+    activations = 22 * tokens * design.dim * hardware.pick_precision(settings.precision, device, design.dim).itemsize
     hardware.check_fits(state + activations, device, f"{model.size():,} parameters at this batch size", LESS_MEMORY)
+
+
+def inherited_channels(parent: Forecaster, model: Forecaster) -> list[Channel]:
+    """Those that both have. One that never changed for the parent, and now does, counts as new."""
+    woken = {*parent.design.unchanging} - {*model.design.unchanging}
+    return [c for c in model.channels + model.statics if c in parent.channels + parent.statics and str(c) not in woken]
 
 
 @torch.no_grad()
@@ -410,7 +550,7 @@ def copy_weights(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = 
     old, new = parent.channels + parent.statics, model.channels + model.statics
     if clash := [str(a) for a in new for b in old if (a.name, a.level) == (b.name, b.level) and a.units != b.units]:
         raise UserError(f"{', '.join(clash)} has other units in the store than in the checkpoint")
-    shared = [(i, old.index(channel)) for i, channel in enumerate(new) if channel in old]  # (index here, in the parent)
+    shared = [(new.index(c), old.index(c)) for c in inherited_channels(parent, model)]  # (index here, in the parent)
     predicted = [(i, j) for i, j in shared if i < len(model.channels) and j < len(parent.channels)]
     if not predicted:
         raise UserError("the store has none of the checkpoint's variables; train from scratch instead")
@@ -595,11 +735,10 @@ def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterat
             yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
 
-def validation_rows(model: Forecaster, store: Store, settings: Settings) -> np.ndarray | None:
-    """The (N, T) rows of 64 samples from all over the validation period, if there is one."""
-    if not model.record.periods.val:
-        return None
-    rows = store.samples(model.record.periods.val, model.history, settings.targets, inside=False)
+def validation_rows(model: Forecaster, store: Store, settings: Settings) -> np.ndarray:
+    """The (N, T) rows of 64 samples from all over the validation period or, if there is none, the training period."""
+    train, val, _ = model.record.periods
+    rows = store.samples(val or train, model.history, settings.targets, inside=not val)
     return spread(rows, 64)[:, None] + np.arange(1 - model.history, settings.targets + 1)
 
 
@@ -735,6 +874,8 @@ class Trainer:
 
 # ---- The loop
 
+DIVERGED = 3  # times the loss that a run began with, and persistence's
+
 
 def fit(
     model: Forecaster, store: Store, settings: Settings, objective: Objective | None = None, source: Store | None = None
@@ -779,9 +920,11 @@ def fit(
 
             # Validate, if it is time, and log the step.
             row = dict(loss=loss, grad_norm=norm, lr=rate, horizon=horizon(settings, step, record.steps))
-            if val_rows is not None and RANK == 0 and (record.step % val_every == 0 or record.finished):
+            if record.periods.val and RANK == 0 and (record.step % val_every == 0 or record.finished):
                 row |= trainer.validate(store, val_rows)
             log.write(row, seconds, source.waited - waited)
+            if record.finished and RANK == 0:
+                check_diverged(row if record.periods.val else trainer.validate(store, val_rows), log.first_loss)
 
             # Save, if it is time.
             if stop or record.finished:
@@ -794,6 +937,15 @@ def fit(
     if not record.finished:
         raise SystemExit(f"stopped and saved at step {record.step}; continue with --resume --out {out}")
     print(f"saved {out / 'model.pt'}")
+
+
+def check_diverged(last: dict[str, float], first_loss: float) -> None:
+    """Refuse to finish a run whose loss has ended far above both persistence's and its own first."""
+    if not last["val_loss"] <= DIVERGED * max(last["val_persistence"], first_loss):
+        raise UserError(
+            f"the run diverged: its loss went from {first_loss:.3g} to {last['val_loss']:.3g}, where persistence has "
+            f"{last['val_persistence']:.3g}. These weights were not saved; start again with a lower --lr"
+        )
 
 
 def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: bool) -> None:
@@ -826,7 +978,7 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         from workflow import toy
 
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
-        path = toy.cached()
+        path = toy.cached(Path(settings.out))
     store = Store(path)
     return build(settings.design(), store, settings), store, settings
 
@@ -844,7 +996,7 @@ def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         raise UserError(f"{path} makes its members by dropout and drop path; leave those flags out")
     if settings.recipe != parent.record.pretraining["recipe"]:
         raise UserError(f"{path} was pretrained with another recipe, and keeps it; leave --recipe out")
-    model = build(design, store, settings, parent)
+    model = build(design, store, settings, parent, relearns=design.frames > parent.design.frames)
     copy_weights(parent, model)
     return model, store, settings
 
@@ -858,14 +1010,19 @@ def resume(kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
         raise UserError(f"resume {out} with the script that began it, train.py or distill.py")
     if unknown := saved.keys() - known:
         raise UserError(f"{out} began with {', '.join(sorted(unknown))}; update nanoOtter to resume it")
-    earlier = dict(frames=1, rollout_share=1.0, made_frames=0)  # what a run from before these flags had
+    earlier = dict(frames=1, rollout_share=1.0, made_frames=0, real_share=0.0)  # what a run from before these flags had
     saved = {flag: value for flag, value in earlier.items() if flag in known} | saved
-    free = {flag: value for flag, value in typed.items() if flag in FREE_ON_RESUME}
+    split = {flag: typed.get(flag, saved[flag]) for flag in ("batch_size", "accum")}  # only their product is fixed
+    if math.prod(split.values()) != (samples := saved["batch_size"] * saved["accum"]):
+        raise UserError(f"{out} began with {samples} samples a step; give a --batch-size and --accum of that product")
+    model.record.settings |= split
+    free = split | {flag: value for flag, value in typed.items() if flag in FREE_ON_RESUME}
     settings, asked = kind.resolve({}, saved | free), kind.resolve({}, saved | typed)
     for flag in typed:
         own, given = getattr(settings, flag), getattr(asked, flag)
         if given != own:
-            raise UserError(f"{out} began with {as_typed(flag, own)}, not {as_typed(flag, given)}")
+            advice = "" if model.record.step else "; it has saved no step, so leave out --resume to start again"
+            raise UserError(f"{out} began with {as_typed(flag, own)}, not {as_typed(flag, given)}{advice}")
     store = Store(settings.data or model.record.store)
     if not store.holds(model.record.periods.train, model.record.fingerprint):
         raise UserError(f"{store.path} is not the store that {out} began with; name that one with --data")

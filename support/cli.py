@@ -15,7 +15,7 @@ from support.hardware import PRECISIONS
 
 Flags = dict[str, Any]  # some settings, by name
 AUTO: Any = MISSING  # for a flag whose default is computed, in a table of defaults
-MIRROR = "a copy of weatherbench2's bucket; for ecmwf, also aws, azure or google"  # the help of that flag
+MIRROR = "a copy of weatherbench2's bucket; for ecmwf, also google, azure or aws"  # the help of that flag
 
 
 def command(main: Callable[[], object], less_memory: str) -> None:

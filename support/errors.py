@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from tqdm import tqdm
 
 PAUSES = 1, 2, 4, 8, 16, 30, 60  # seconds before each new try of a failed download
 PATIENCE = 60  # seconds of silence from a server
+LONGEST_PAUSE = 300  # seconds that a server may ask for; beyond it, the command ends
 
 
 class UserError(Exception):
@@ -45,9 +47,18 @@ def http_status(error: BaseException | None) -> int:
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
 
 
+def retry_after(error: BaseException | None) -> float:
+    """The seconds that the server of a failed request asks us to wait, as a number or a date; or 0."""
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", {})
+    text = headers.get("Retry-After", "").strip()
+    with suppress(ValueError):
+        return int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+    return 0
+
+
 def attempt(source: str, action: Callable[[], Any]) -> Any:
     """Do some reading. A download that fails is tried again; whatever fails in the end names its source."""
-    pauses = iter(PAUSES if "://" in source else ())
+    pauses: Iterator[float] = iter(PAUSES if "://" in source else ())
     while True:
         try:
             return action()
@@ -62,5 +73,7 @@ def attempt(source: str, action: Callable[[], Any]) -> Any:
                 raise UserError(f"cannot read {source} ({cause}); check the address, or use another copy") from error
             if (pause := next(pauses, None)) is None:
                 raise TryLater(f"cannot read {source} ({cause}); the same command continues from here") from error
-            tqdm.write(f"download failed ({cause}); trying again in {pause} s")
+            if (pause := max(pause, retry_after(error), retry_after(error.__cause__))) > LONGEST_PAUSE:
+                raise TryLater(f"{source} asks for a pause of {pause:.0f} s; then run the same command") from error
+            tqdm.write(f"download failed ({cause}); trying again in {pause:.0f} s")
             time.sleep(pause)

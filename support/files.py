@@ -3,10 +3,12 @@
 A lock is a hidden file, as a lock on a folder would hold only on one machine of a network. It dies with its process.
 """
 
+import atexit
 import fcntl
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,10 @@ from support.errors import UserError, size_text
 FORMULA = "=+-@\t\r'"  # what a spreadsheet would run, and the mark that stops it
 
 
+class CannotWrite(UserError):
+    """A folder is read-only, or has no locks."""
+
+
 def as_text(cell: str) -> str:
     """A name, with an apostrophe before it if a spreadsheet would run it as a formula."""
     return f"'{cell}" if cell[:1] in FORMULA else cell
@@ -27,13 +33,23 @@ def as_text(cell: str) -> str:
 def holding(lock: Path, if_held: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Hold a lock. If another has it, call `if_held` and, unless that raises, wait."""
     while True:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("a") as file:
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = lock.open("a")
+        except OSError as error:
+            raise CannotWrite(f"cannot write in {lock.parent} ({error.strerror}); choose another --out") from None
+        with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if_held()
                 fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:  # such as Lustre, if it is mounted without them
+                lock.unlink(missing_ok=True)
+                raise CannotWrite(
+                    f"{lock.parent} has no file locks (flock: {error.strerror}), which keep two commands from damaging "
+                    "each other's files; choose an --out on another file system, or have this one mounted with flock"
+                ) from None
             if not is_at(file.fileno(), lock):  # its last holder removed it
                 continue
             try:
@@ -83,7 +99,7 @@ def sweep(folder: Path) -> None:
         raise BlockingIOError
 
     for lock in folder.glob(".partial-*.lock"):
-        with suppress(OSError), holding(lock, alive):
+        with suppress(OSError, CannotWrite), holding(lock, alive):
             shutil.rmtree(lock.with_suffix(""))
 
 
@@ -121,9 +137,38 @@ def atomic(path: Path, replace: bool = True) -> Iterator[Path]:
             partial.rename(path)
 
 
+def nearest_folder(path: Path) -> Path:
+    """The folder itself, or else the nearest one above it that exists."""
+    return next(x for x in (path, *path.absolute().parents) if x.is_dir())
+
+
+def check_writable(path: Path) -> None:
+    """Try to write where a file or a folder will be, so that a command can fail before its long work."""
+    with holding(nearest_folder(path) / f".partial-{uuid.uuid4().hex}.lock"):
+        pass
+
+
+def is_writable(path: Path) -> bool:
+    with suppress(CannotWrite):
+        check_writable(path)
+        return True
+    return False
+
+
+def cache_folder(usual: Path) -> Path:
+    """The usual folder of a cache or, if that cannot be written, one in TMPDIR that goes when this process ends."""
+    if is_writable(usual):
+        return usual
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    print(f"cannot write in {usual}, so its files are not kept for the next command")
+    return Path(folder)
+
+
 def check_disk(what: str, size: float, path: Path, advice: str) -> None:
-    """Refuse to write `size` bytes to a path, which need not exist yet, if its disk lacks the room."""
-    free = shutil.disk_usage(next(x for x in (path, *path.resolve().parents) if x.exists())).free
+    """Refuse to write `size` bytes to a path, which need not exist yet, if it is read-only or its disk lacks room."""
+    check_writable(path)
+    free = shutil.disk_usage(nearest_folder(path)).free
     if size > free:
         raise UserError(f"{what} needs {size_text(size)}, and its disk has {size_text(free)} free; {advice}")
 
@@ -134,6 +179,7 @@ def cached(file: Path, size: int, write: Callable[[IO[bytes]], None], replaces: 
     with suppress(FileNotFoundError):
         if file.stat().st_size == size:
             return file.open("rb")
+    file = cache_folder(file.parent) / file.name
     with in_turn(file.parent):
         if not file.exists() or file.stat().st_size != size:  # unless the process that we waited for wrote it
             for stale in file.parent.glob(replaces):

@@ -20,8 +20,12 @@ from support.errors import UserError, first_line
 PRECISIONS = "bfloat16", "float16", "float32"
 PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
 LONGEST_SUM = 64  # of gradients in half precision. In bfloat16 it errs by under 1%, and one of 1,024 by 30%
+CUDA_CONTEXT = 2**30  # bytes of a card that go to CUDA itself and to gaps between tensors
 Device = str | torch.device | None  # as a user gives them; None is the default
 Precision = str | torch.dtype | None
+
+# cuDNN's attention has given wrong gradients for windows like ours (pytorch/pytorch 171627, 196678). Flash takes over.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def pick_device(name: Device) -> torch.device:
@@ -31,7 +35,7 @@ def pick_device(name: Device) -> torch.device:
     if name and str(name) not in known:
         raise UserError(f"there is no device {name} here, only {', '.join(known)}")
     device = torch.device(name or ("cuda" if cards else "cpu"))
-    if device.type == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun gives each process a card
+    if device.type == "cuda" and os.environ.keys() >= {"LOCAL_RANK", "WORLD_SIZE"}:  # torchrun gives each one a card
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
         try:  # a card is counted even if the driver is too old, or this build of torch has no code for it
@@ -95,6 +99,7 @@ def memory(device: torch.device | None = None) -> int:
 
 
 def check_fits(need: float, device: torch.device, what: str, advice: str) -> None:
+    need += CUDA_CONTEXT * (device.type == "cuda")
     if need > (have := memory(device)):
         raise UserError(f"{what} need over {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}; {advice}")
 
@@ -108,6 +113,18 @@ def can_compile(device: torch.device) -> bool:
         print("torch.compile needs a C compiler and Python.h (on Debian: apt install g++ python3-dev)")
         return False
     return True
+
+
+def configure_compiler() -> None:
+    """A layer that fails to compile runs uncompiled, after torch's warning."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
+    torch._dynamo.config.suppress_errors = True
+    autograd.force_non_lazy_backward_lowering = True  # or a backward pass would fail later, where nothing catches it
+    if hasattr(inductor.triton, "mix_order_reduction"):  # from torch 2.10
+        inductor.triton.mix_order_reduction = False  # it has given wrong gradients of norms (pytorch/pytorch 190796)
 
 
 def reuse_freed_memory() -> None:

@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -21,8 +22,11 @@ class Log:
         """Continue log.csv after the record's step. Rows that were written since the last save are dropped."""
         self.record, self.samples_per_step, self.first, self.in_a_row = record, samples_per_step, record.step, 0
         path = run / "log.csv" if RANK == 0 else Path(os.devnull)
+        self.first_loss = math.nan  # of the run's first step
         if RANK == 0:
             kept = path.read_text().splitlines()[1 : record.step + 1] if path.exists() else []
+            for row in csv.DictReader([LOG_COLUMNS, *kept[:1]]):
+                self.first_loss = float(row["loss"])
             with atomic(path) as partial:
                 partial.write_text("\n".join([LOG_COLUMNS, *kept, ""]))
         self.file = path.open("a", buffering=1)
@@ -41,10 +45,17 @@ class Log:
     def write(self, row: dict[str, float], seconds: float, waited: float) -> None:
         """Log and show the step just made, which took `seconds`, and `waited` some of them for the disk."""
         record, step = self.record, self.record.step
+        if not math.isfinite(self.first_loss):
+            self.first_loss = row["loss"]
         if math.isfinite(row["loss"] + row["grad_norm"]):
             self.in_a_row = 0
         totals = dict(samples=step * self.samples_per_step, seconds=round(record.seconds, 3), skipped=record.skipped)
         self.table.writerow(row | totals | dict(step=step))
+        with suppress(OSError):  # a terminal that has closed must not cost the run its save
+            self.show(row, seconds, waited)
+
+    def show(self, row: dict[str, float], seconds: float, waited: float) -> None:
+        record, step = self.record, self.record.step
         disk = f", {waited / seconds:.0%} waiting for the disk" if waited > 0.1 * seconds else ""
         speed = f"{self.samples_per_step / seconds:.1f} samples/s{disk}"
         self.bar.set_postfix_str(f"loss {row['loss']:.4f}, {speed}", refresh=False)

@@ -20,6 +20,22 @@ def dates(time: Any) -> np.ndarray:
     return np.asarray(time, np.int64).astype("datetime64[h]")
 
 
+def day_of_year(times: np.ndarray) -> np.ndarray:
+    """From 0."""
+    return (dates(times) - dates(times).astype("datetime64[Y]")).astype(int) // 24
+
+
+def days_apart(days: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Between each of some days of the year and each of some others, by the shorter way round the year."""
+    apart = np.abs(days[:, None] - others)
+    return np.minimum(apart, 366 - apart)
+
+
+def day_names(days: Iterable[int], pattern: str = "{0.day} {0:%B}") -> str:
+    """Some days of the year as text, such as 15 April."""
+    return ", ".join(dict.fromkeys(pattern.format(dates(hours("2000") + 24 * day).item()) for day in days))
+
+
 def lead_steps(lead_hours: int) -> int:
     if lead_hours <= 0 or lead_hours % STEP:
         raise UserError(f"the lead must be a positive multiple of {STEP} hours")

@@ -12,15 +12,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from support.errors import UserError
 from support.hardware import pick_device
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
+UNSET = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+RANK, WORLD = (0, 1) if UNSET else (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))  # torchrun sets them all
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
 HIDE_BARS = None if RANK == 0 else True  # tqdm's `disable`: the first process shows them, if it has a terminal
 
 
 @contextmanager
 def joined(device_name: str | None) -> Iterator[None]:
     """Join the other processes. Only the first one prints."""
+    if UNSET and (size := os.environ.get("WORLD_SIZE") or "1") != "1":
+        raise UserError(f"WORLD_SIZE is {size}, but {UNSET[0]} is not set; start with torchrun, or unset WORLD_SIZE")
     if WORLD == 1:
         yield
         return
@@ -28,11 +33,15 @@ def joined(device_name: str | None) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))  # for slow saves
+    # After an error this process just exits, and torchrun stops the others. Under NCCL, leaving the group would wait
+    # for them while they wait for this one (pytorch/pytorch 141510).
     try:
         with redirect_stdout(None) if RANK else nullcontext():
             yield
-    finally:
+    except SystemExit:  # they have all agreed to stop
         dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def agreed(value: Any) -> Any:
@@ -76,14 +85,15 @@ def wait_for_all() -> None:
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Turn the first Ctrl-C or SIGTERM into an entry in a list, so that the step can end and be saved."""
+    """Turn Ctrl-C, a lost terminal or a scheduler's signal into an entry in a list, so that the step can be saved."""
     requests: list[int] = []
 
     def note(signum: int, _: object) -> None:
         requests.append(signum)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C stops at once
 
-    before = {signum: signal.signal(signum, note) for signum in (signal.SIGINT, signal.SIGTERM)}
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # the user wants the run to outlive its terminal
+    before = {signum: signal.signal(signum, note) for signum in STOP_SIGNALS if signum != signal.SIGHUP or not nohup}
     try:
         yield requests
     finally:

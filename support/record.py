@@ -20,12 +20,18 @@ LISTS = "trained_on", "held_out"  # of periods
 TABLES, PATHS = ("settings", "pretraining", "source"), ("init_from", "teacher", "repository")  # keys that hold paths
 
 
+def public_name(path: Path, otherwise: str = "home") -> str:
+    """The last part of a path, unless that is a user's name."""
+    home = Path(os.path.expanduser("~"))  # Path.home() can raise
+    return otherwise if path.name == home.name or path.parent in (Path("/home"), Path("/Users")) else path.name
+
+
 def short_path(text: str) -> str:
     """A path from the working folder, if it lies in that; or else only its name."""
     path, here = Path(text), Path.cwd()
-    if path.is_relative_to(here) and here not in Path(os.path.expanduser("~")).parents:  # Path.home() can raise
+    if path.is_relative_to(here) and here not in Path(os.path.expanduser("~")).parents:
         path = path.relative_to(here)
-    return path.name if path.is_absolute() or ".." in path.parts else str(path)
+    return public_name(path) if path.is_absolute() or ".." in path.parts else str(path)
 
 
 @dataclass
@@ -48,6 +54,9 @@ class Record:
     teacher: list[float | str] | None = None  # the teacher's step, seconds and identity, which tell if that has changed
     held_out: list[Period] = field(default_factory=list)  # its ancestors' test periods
     source: dict[str, str] | None = None  # the repository, revision and licence of an imported ancestor's weights
+    days: list[int] | None = None  # of the year, from 0, that it has learnt from
+    lost_seasons: bool = False  # it was allowed to learn from fewer seasons than its parent knew
+    map_ranges: dict[str, list[float]] = field(default_factory=dict)  # by channel: see `train.map_ranges`
 
     @property
     def finished(self) -> bool:

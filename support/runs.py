@@ -13,10 +13,10 @@ from pathlib import Path
 
 from support.cli import Flags
 from support.errors import UserError
-from support.files import atomic, locked, scratch
+from support.files import atomic, check_writable, locked, scratch
 from support.log import LOG_COLUMNS
 from support.processes import RANK, agreed, joined
-from support.record import Record, read_record
+from support.record import Record, public_name, read_record, short_path
 
 RUNS = Path("runs")
 GENERATED = "made-frames"  # in a student's folder while it trains: the store of its teacher's trajectories
@@ -50,15 +50,22 @@ def folder_of(checkpoint: str | Path) -> Path:
 
 
 def run_name(checkpoint: str | Path) -> str:
-    return folder_of(checkpoint).name
+    """Its run folder's name or, for a file that was renamed or lies in a home folder, the file's."""
+    path = Path(checkpoint).resolve()
+    return public_name(folder_of(path), "model") if path.is_dir() or path.stem in ("model", "resume") else path.stem
 
 
-def distinct_names(names: Sequence[str], paths: Sequence[Path], taken: Sequence[str]) -> list[str]:
-    """Where names clash, their paths from the folder that they share; and where those do too, with a number."""
-    shared = os.path.commonpath([path.resolve().parent.parent for path in paths] or [Path()])
-    clash = [[*names, *taken].count(name) > 1 for name in names]
-    new = [os.path.relpath(path.resolve(), shared) if clash[i] else names[i] for i, path in enumerate(paths)]
-    return [name if new.count(name) == 1 else f"{names[i]}-{i + 1}" for i, name in enumerate(new)]
+def distinct_names(names: Sequence[str], paths: Sequence[Path], taken: Sequence[str] = ()) -> list[str]:
+    """A name that clashes gets its folder, if that lies in the working folder; or else a number."""
+    new = list(names)
+    for i, path in enumerate(paths):
+        if [*names, *taken].count(names[i]) > 1:
+            new[i] = "/".join(Path(short_path(os.path.abspath(path))).parts[-2:]) or names[i]
+    for i, name in enumerate(before := list(new)):
+        if [*before, *taken].count(name) > 1:
+            new[i] = f"{names[i]}-{i + 1}"
+            print(f"{new[i]} is {paths[i]}")
+    return new
 
 
 def store_of(record: Record, checkpoint: str | Path) -> str:
@@ -75,6 +82,7 @@ def new_folder() -> str:
     """Make one, so that runs which start in the same second get one each."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = itertools.chain([stamp], (f"{stamp}-{i}" for i in itertools.count(1)))
+    check_writable(RUNS)
     RUNS.mkdir(exist_ok=True)
     while True:
         with suppress(FileExistsError):
@@ -83,7 +91,7 @@ def new_folder() -> str:
 
 
 @contextmanager
-def run_folder(typed: Flags) -> Iterator[tuple[str, bool]]:
+def run_folder(typed: Flags, student: bool = False) -> Iterator[tuple[str, bool]]:
     """Lock --out or a new folder, and yield it with whether to resume a run there. Under torchrun, join the others."""
     if typed.get("resume") and "out" not in typed:
         raise UserError("--resume needs --out, the run's folder")
@@ -91,15 +99,19 @@ def run_folder(typed: Flags) -> Iterator[tuple[str, bool]]:
     with joined(typed.get("device")):
         out = agreed(typed.get("out") or (new_folder() if RANK == 0 else None))
         with locked(Path(out), new=not typed.get("out")) if RANK == 0 else nullcontext():
-            yield out, has_begun(out, typed.get("resume", False))
+            yield out, has_begun(out, typed.get("resume", False), student)
 
 
-def has_begun(out: str, resume: bool) -> bool:
-    """Whether a folder holds a run to resume. Never lets one be overwritten."""
+def has_begun(out: str, resume: bool, student: bool) -> bool:
+    """Whether a folder holds a run to resume. Never lets one be overwritten.
+
+    A `student` that has saved no step may start again with other flags, so that its generated frames are not lost.
+    """
     log, state, model, generated = (Path(out, name) for name in ("log.csv", "resume.pt", "model.pt", GENERATED))
-    stepped = model.exists() or generated.exists() or (log.exists() and log.read_text().strip() != LOG_COLUMNS)
-    if not stepped and not (state.exists() and read_record(state).step):
-        return resume and state.exists()  # if it failed before its first step, there is nothing to lose
+    if not model.exists() and not (state.exists() and read_record(state).step):
+        logged = log.exists() and log.read_text().strip() != LOG_COLUMNS
+        if (student and state.exists()) if generated.exists() else not logged:
+            return resume and state.exists()  # there is nothing to lose
     if not state.exists():
         advice = f"use --init-from {out} with another --out" if model.exists() else "start again with another --out"
         raise UserError(f"{out} already holds a run, with no resume.pt; {advice}")

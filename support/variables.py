@@ -1,5 +1,6 @@
 """The variables that nanoOtter knows by name, and channels: a variable at a level."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -57,8 +58,12 @@ HEADLINE = [
 ]  # fmt: skip
 RAIN = "total_precipitation_6hr"
 PRECIPITATION = RAIN, "cp", "lsp", "sf", "csf", "lsf"
-ACCUMULATED = *PRECIPITATION, "e", "es", "pev", "ro", "sro", "ssro", "smlt", "ewss", "nsss"  # and all fluxes of energy
-NEVER_NEGATIVE = *PRECIPITATION, "specific_humidity", "relative_humidity"
+WATER = ".*(precipitation|snowfall|evaporation|runoff|snowmelt)"  # as in long names
+TOTALS = {  # what ERA5 gives as totals over time: a pattern of their units with no spaces or signs, and of their names
+    "m|mm|kgm-2|kg/m2|mofwaterequivalent": "|".join([*PRECIPITATION, "e|es|pev|ro|sro|ssro|smlt", WATER]),
+    "nm-2s": "ewss|nsss|lgws|mgws",
+    "jm-2|j/m2|wm-2s": "s[st]rd?c?|t[st]rc?|tisr|[fc]dir|uvb|s[sl]hf|bld|gwd|.*(radiation|flux|dissipation).*",
+}
 FEW = 12  # with no more channels than this, all are shown
 
 
@@ -67,10 +72,11 @@ def is_named(name: str, asked: str) -> bool:
     return asked.lower() in (name.lower(), VARIABLES[name].short if name in VARIABLES else None)
 
 
-def is_accumulated(name: str, units: str) -> bool:
-    """Whether ERA5 gives a variable as a total over time. Its vertical integrals, vi..., are in J m-2 too."""
-    energy = re.sub(r"[\s*^_.]", "", units).lower() in ("jm-2", "j/m2", "wm-2s") and not name.lower().startswith("vi")
-    return energy or name in ACCUMULATED or name.endswith("_6hr")
+def is_accumulated(name: str, units: str | None) -> bool:
+    """Whether a variable is named as a total, or has the name and, unless they are None, the units of one of ERA5's."""
+    plain = re.sub(r"[\s*^_.]", "", units or "").lower()
+    names = [TOTALS[pattern] for pattern in TOTALS if units is None or re.fullmatch(pattern, plain)]
+    return name.lower().endswith("_6hr") or any(re.fullmatch(pattern, name.lower()) for pattern in names)
 
 
 class Channel(NamedTuple):
@@ -91,6 +97,14 @@ def limits(channels: Sequence[Channel]) -> np.ndarray:
     """The lowest and the highest value that each channel can have, as (2, C)."""
     known = [VARIABLES.get(channel.name) for channel in channels]
     return np.array([(x.low, x.high) if x else (-9e36, 9e36) for x in known]).T
+
+
+def natural_bounds(channel: Channel) -> tuple[float, float]:
+    """What its labels rule out: negative rain or humidity, and a fraction outside 0 to 1."""
+    if channel.units.replace(" ", "") == "(0-1)":  # ERA5's units for cloud cover and sea ice
+        return 0.0, 1.0
+    is_rain = channel.name in PRECIPITATION and is_accumulated(channel.name, channel.units)
+    return 0.0 if is_rain or channel.name in ("specific_humidity", "relative_humidity") else -math.inf, math.inf
 
 
 def named_channels(names: Sequence[str] | None = None, levels: Sequence[float] | None = None) -> list[Channel]:

@@ -39,14 +39,17 @@ def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, mo
     made = made_for(monkeypatch, "--made-frames 30 --out student --teacher", wet / "run")
     assert re.search(r"generates 36 frames: about \d\d:\d\d, and 0.3 MB", capsys.readouterr().out)
     teacher = model.load(wet / "run")
-    frames, times = torch.from_numpy(everything(made)).unflatten(0, (3, 16)), made.times.reshape(3, 16)
+    frames, times = made.read(made.trajectories), made.times[made.trajectories]
     assert teacher.record.periods.train.holds(times[:, :4]).all()
     expected = torch.cat(list(model.forecast_members(teacher, frames[:, :4], times[:, 3], 12, 1, 0)), 1)
     torch.testing.assert_close(
         frames[:, 4:] / teacher.scale, expected / teacher.scale, rtol=0, atol=0.01, equal_nan=True
     )
     rows = made.samples(teacher.record.periods.train, 4, 2)
+    rows, real = rows[rows < 48], rows[rows >= 48] - 48
     assert len(rows) == 3 * 11 and ((rows - 3) // 16 == (rows + 2) // 16).all()
+    assert np.array_equal(real, made.real.samples(teacher.record.periods.train, 4, 2))
+    torch.testing.assert_close(made.read(real + 48), made.real.read(real), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_short_store_gets_generated_frames_by_itself_and_they_leave_with_the_run(trained, capsys):
@@ -65,7 +68,7 @@ def test_a_short_store_gets_generated_frames_by_itself_and_they_leave_with_the_r
 def test_the_default_count_stays_within_its_disk(trained, monkeypatch):
     convert(weather(8))
     monkeypatch.setattr(distill, "MOST_BYTES", 80 * 2 * 4 * 17 * 32)
-    assert len(made_for(monkeypatch, "--steps 9999 --data store --teacher", trained).times) == 80
+    assert made_for(monkeypatch, "--steps 9999 --data store --teacher", trained).trajectories.size == 80
 
 
 def test_generated_frames_never_pass_for_analyses(trained, monkeypatch):
@@ -106,7 +109,9 @@ def test_a_trajectory_that_blows_up_is_dropped(factor, trained, monkeypatch, cap
 
     monkeypatch.setattr(model.Forecaster, "forward", unstable_at_noon)
     made = made_for(monkeypatch, "--made-frames 96 --teacher", trained)
-    assert len(made.times) == 8 * 16 and (made.times[3::16] % 12 == 6).all() and everything(made).max() < 2e5
+    assert (
+        made.trajectories.shape == (8, 16) and (made.times[3:128:16] % 12 == 6).all() and everything(made).max() < 2e5
+    )
     assert "blew up, and were replaced" in capsys.readouterr().out
     monkeypatch.setattr(model.Forecaster, "forward", lambda *args: forward(*args) * factor)
     with pytest.raises(UserError, match="blew up within 72 h from 10 starts in a row"):

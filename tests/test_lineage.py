@@ -43,7 +43,9 @@ def test_a_grandchild_validates_and_tests_on_no_ancestors_training_dates(first, 
     seasonal_store("2018", "2018", "2019"), seasonal_store("later", "2019", "2021")
     run(train, TINY, ONE_STEP, "--data 2018 --out first --train", first)
     run(train, ONE_STEP, "--init-from first --data later --train 2019:2020 --out second")
-    parent = "--init-from second" if script is train else "--teacher second --student-blocks 1 --made-frames 0"
+    parent = (
+        "--init-from second" if script is train else "--teacher second --student-blocks 1 --made-frames 0 --any-season"
+    )
     run(script, ONE_STEP, parent, "--data 2018 --out third")
     assert [re.sub(r"2018-|T\d\d", "", str(period)) for period in assert_clear("third") if period] == expected
 

@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from data import append, create_store
-from support.files import in_turn, locked, scratch
+from support.files import in_turn, is_writable, locked, scratch
 from support.grids import Grid, legendre
 from support.periods import STEP, hours
 from support.variables import Channel
@@ -120,11 +120,12 @@ def make(path: Path, seed: int = 0, seasons: bool = False) -> None:
         append(path, [(hours("2101") + STEP * np.arange(count), maps)])
 
 
-def cached() -> str:
-    """The path of the demo's store, which is made on first use."""
-    if not CACHE.exists():
-        with in_turn(CACHE.parent), scratch(CACHE.parent) as folder:
-            if not CACHE.exists():  # another process may have made it meanwhile
-                make(folder / CACHE.name)
-                (folder / CACHE.name).rename(CACHE)
-    return str(CACHE)
+def cached(run: Path) -> str:
+    """The path of the demo's store, which is made on first use: in the run's folder, if ours is read-only."""
+    path = CACHE if CACHE.exists() or is_writable(CACHE) else run / CACHE.name
+    if not path.exists():
+        with in_turn(path.parent), scratch(path.parent) as folder:
+            if not path.exists():  # another process may have made it meanwhile
+                make(folder / path.name)
+                (folder / path.name).rename(path)
+    return str(path)
