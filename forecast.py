@@ -26,21 +26,20 @@ from tqdm import tqdm
 from data import Store, is_store
 from formats.downloads import ATTRIBUTION, OpenData, open_source
 from formats.fields import Field
-from formats.files import SUFFIXES
 from formats.forecast_files import ForecastFiles
-from formats.forecasts import Layout, is_forecast, joined, write
-from formats.grib import MOST_MEMBERS, PARAMETERS
-from formats.places import Places, interpolate, parse_places
+from formats.forecasts import Layout, joined, write
+from formats.places import interpolate, parse_places
 from model import Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
 from support.cli import MIRROR, REAL, Parser, command, inference_flags
-from support.errors import UserError, listed, needs_extra
-from support.files import check_disk
-from support.grids import Box, parse_region
+from support.errors import UserError, listed
+from support.grids import parse_region
 from support.hardware import Device, Precision, check_fits, pick_device
 from support.periods import STEP, dates, lead_steps, parse_start
 from support.runs import run_name
-from support.variables import SYNTHETIC, Channel, limits, marked, picked
+from support.variables import SYNTHETIC, labels, limits, marked, picked
+from train import out_of_season
 from workflow.analysis import Analysis, Initial, Start, initial_frames
+from workflow.outputs import Outputs
 
 LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 
@@ -48,19 +47,29 @@ LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 # ---- The forecast
 
 
-def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool) -> Layout:
+def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool, seed: int) -> Layout:
     record = model.record.shareable()
     attrs: dict[str, Any] = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic))
     attrs |= dict(model=name, source=f"nanoOtter, {model.design.arch}")
     attrs["trained_on"] = " ".join(map(str, record.trained_on))
     if model.identity:
         attrs["checkpoint"] = model.identity
+    if model.design.is_ensemble:
+        attrs["seed"] = str(seed)
     if record.source:
         attrs["weights"] = "derived from {repository} {revision}, licence {licence}".format(**record.source)
     if from_ecmwf:
         attrs["attribution"] = ATTRIBUTION
     land = [x.cpu().numpy() for c, x in zip(model.statics, model.static, strict=True) if c.name == "land_sea_mask"]
     return Layout(model.channels, initial.grid, initial.time, model.design.is_ensemble, attrs, *land[:1])
+
+
+def check_season(model: Forecaster, start: int, allowed: bool) -> None:
+    """A model that has lost seasons that its parent knew is refused in those. Of any other, the user is told."""
+    if fault := out_of_season(model.record, np.array([start])):
+        if model.record.lost_seasons and not allowed:
+            raise UserError(f"this model {fault}; use its teacher or parent, or give --any-season")
+        print(f"NOTE: this model {fault}")
 
 
 @torch.no_grad()
@@ -90,6 +99,7 @@ def forecast(
     seed: int = 0,
     device: Device = None,
     precision: Precision = None,
+    any_season: bool = False,
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`.
 
@@ -107,7 +117,8 @@ def forecast(
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
     check_members_fit([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
-    layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf")
+    check_season(model, initial.time, any_season)
+    layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf", seed)
     frames = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
     return joined(layout.dataset(frame, STEP * step) for step, frame in frames)
 
@@ -131,25 +142,15 @@ def at(forecast: Any, latitude: ArrayLike, longitude: ArrayLike) -> Any:
     return joined(map(run, files.starts.tolist()), "time")
 
 
-# ---- The files
+# ---- The command
 
 
-def named(outs: Sequence[Path], start: int) -> list[Path]:
-    return [Path(str(out).replace("{start}", str(dates(start)))) for out in outs]
-
-
-def is_done(outs: Sequence[Path], start: int) -> bool:
-    """Whether some of the names have {start}, and this start's forecast is there under all of those."""
-    files = named([out for out in outs if "{start}" in str(out)], start)
-    return bool(files) and all(file.is_file() and is_forecast(file) for file in files)
-
-
-def likely_start(args: argparse.Namespace) -> int | None:
+def likely_start(args: argparse.Namespace, outputs: Outputs) -> int | None:
     """The latest time of any field in the source, which takes no model to find. A model may need one that lags."""
     if args.start:
         return parse_start(args.start)
     if args.inputs == ["ecmwf"]:
-        return OpenData([], args.mirror).newest(lambda start: is_done(args.out, start))
+        return OpenData([], args.mirror).newest(outputs.are_there)
     if args.inputs == ["weatherbench2"]:
         return None
     if len(args.inputs) == 1 and is_store(args.inputs[0]):
@@ -160,37 +161,18 @@ def likely_start(args: argparse.Namespace) -> int | None:
 
 
 def kept_columns(model: Forecaster, names: Sequence[str] | None, levels: Sequence[float] | None) -> list[int]:
-    """The channels that --vars and --levels leave."""
-    columns = sorted(picked(model.channels, names, "write")) if names else list(range(len(model.channels)))
-    held = {model.channels[i].level for i in columns}
+    """The channels that --vars and --levels leave. One that is named with its level, such as t850, always stays."""
+    channels = model.channels
+    columns = sorted(picked(channels, names, "write")) if names else list(range(len(channels)))
+    held = {channels[i].level for i in columns}
     if lacking := [f"{level:g}" for level in levels or () if level not in held]:
         have = " ".join(f"{level:g}" for level in sorted(filter(None, held))) or "no levels"
         raise UserError(f"there is nothing at {listed(lacking)} hPa to write; these variables have {have}")
-    return [i for i in columns if not levels or model.channels[i].level in (None, *levels)]
-
-
-def check_outs(
-    outs: Sequence[Path], channels: Sequence[Channel], points: int, steps: int, members: int, places: Places
-) -> None:
-    """Refuse files that cannot hold this forecast, or that the disk cannot."""
-    kinds = [SUFFIXES[out.suffix.lower()] for out in outs]
-    if "grib" in kinds:
-        with needs_extra("grib"):
-            import eccodes  # noqa: F401
-        if members > MOST_MEMBERS:
-            raise UserError(f"GRIB numbers at most {MOST_MEMBERS} members; ask for fewer --members, or write netCDF")
-        lacking = list(dict.fromkeys(channel.name for channel in channels if channel.name not in PARAMETERS))
-        if len(lacking) == len({channel.name for channel in channels}):
-            raise UserError(f"GRIB has no standard parameter for {listed(lacking)}; write netCDF")
-        if lacking:
-            print(f"left out, as GRIB has no standard parameter for them: {listed(lacking)}")
-    most = dict(netcdf=4 * members * points, grib=members * (2 * points + 200), csv=350 * len(places))  # bytes a map
-    size = steps * len(channels) * sum(most[kind] for kind in kinds)
-    for out in outs:
-        check_disk("the forecast", size, out, "ask for fewer leads or members")
-
-
-# ---- The command
+    exact = [i for i, label in enumerate(labels(channels)) if label in (names or ())]
+    kept = [i for i in columns if not levels or channels[i].level in (None, *levels) or i in exact]
+    if lost := [name for name in names or () if not {*picked(channels, [name], "write")} & {*kept}]:
+        raise UserError(f"the model has {listed(lost)} at none of these --levels; name it with its level, as in t850")
+    return kept
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -207,40 +189,33 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--region", nargs="+", default=(), metavar="X", help="S N W E; write only this box to netCDF and GRIB")
     places = "places for a CSV, west negative; or a CSV of their name, latitude and longitude"
     add("--at", nargs="+", action="extend", default=[], metavar="NAME=LAT,LON|FILE", help=places)
-    files = ".nc, .grib2 or .csv; may be repeated, and hold {start}; replaces only a forecast (forecasts/START.nc)"
+    files = ".nc, .grib2 or .csv; may be repeated, and hold {start} or {start:%%Y%%m%%d%%H} (forecasts/START.nc)"
     add("--out", type=Path, action="append", default=[], metavar="FILE", help=files)
+    add("--any-season", action="store_true", help="run a model of some seasons in another, where it may be far worse")
     args = parser.parse_args(argv)
     args.steps = lead_steps(args.lead_hours)
-    for out in args.out:
-        if out.suffix.lower() not in SUFFIXES:
-            raise UserError(f"--out {out} does not name a format; end it in .nc, .grib2 or .csv")
-    if args.out and bool(args.at) != any(out.suffix.lower() == ".csv" for out in args.out):
-        raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
-    args.out.sort(key=lambda out: "{start}" in str(out))  # those that tell a later command that it is done come last
     return args
 
 
-def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | None:
+def write_forecast(args: argparse.Namespace, outputs: Outputs) -> int | None:
     """Run the model once, for all the files. If that turns out to be done already, returns its start instead."""
-    model, steps = load(args.checkpoint), args.steps
+    model, steps, box = load(args.checkpoint), args.steps, outputs.box
     members, columns = ensemble_size([model], args.members), kept_columns(model, args.vars, args.levels)
     channels, grid = [model.channels[i] for i in columns], model.grid.part(box)[0] if box else model.grid
-    outs = args.out or [Path("forecasts", "{start}.csv" if places else "{start}.nc")]
-    check_outs(outs, channels, math.prod(grid.shape), steps, members, places)
+    outputs.check_room(channels, math.prod(grid.shape), members)
     initial = initial_frames(model, args.inputs, args.start, args.mirror)
-    if is_done(args.out, initial.time):
+    if outputs.are_there(initial.time):
         return initial.time
-    outs = list(dict.fromkeys(named(outs, initial.time)))
-    for out in outs:
-        if out.exists() and not (args.out and is_forecast(out)):
-            raise UserError(f"{out} exists already; choose a file with --out, which may be new or an earlier forecast")
+    check_season(model, initial.time, args.any_season)
+    outs = outputs.requests(initial.time)
 
     place_from_file(model, args.device, args.precision)
     check_members_fit([model], members, 1, LESS_MEMORY)
     model.maybe_compile(args.compile, model.passes(steps), members)
-    layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"])._replace(channels=channels)
+    layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"], args.seed)
+    layout = layout._replace(channels=channels)
     frames = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
-    write(tqdm(frames, "forecast", steps, unit="step", disable=None), layout, outs, box, places, bool(args.out))
+    write(tqdm(frames, "forecast", steps, unit="step", disable=None), layout, outs, box, outputs.places, bool(args.out))
     when = f"{args.lead_hours} h from {dates(initial.time)} UTC"
     print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))
     if "attribution" in layout.attrs:
@@ -250,10 +225,10 @@ def write_forecast(args: argparse.Namespace, places: Places, box: Box) -> int | 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    places, box = parse_places(args.at), args.region and parse_region(args.region)
-    start = likely_start(args) if any("{start}" in str(out) for out in args.out) else None
-    if start is None or not is_done(args.out, start):
-        start = write_forecast(args, places, box)
+    outputs = Outputs(args, parse_places(args.at), args.region and parse_region(args.region))
+    start = likely_start(args, outputs) if outputs.dated else None
+    if start is None or not outputs.are_there(start):
+        start = write_forecast(args, outputs)
     if start is not None:
         print(f"nothing new: the forecast from {dates(start)} UTC is there already")
 

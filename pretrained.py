@@ -22,7 +22,6 @@ from torch import Tensor
 import train
 from data import DEFAULT_STORE, Store, is_store
 from formats import downloads
-from formats.choosing import usable
 from formats.files import open_zarr
 from formats.frames import Reader
 from model import Design, Forecaster, roll_members, save
@@ -36,6 +35,7 @@ from support.periods import STEP, Period, Periods, dates, hours
 from support.record import Record
 from support.variables import OTTER_STATICS, Channel, named_channels
 from workflow.analysis import Initial, initial_frames
+from workflow.choosing import usable
 
 NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
 IN_THOUSANDS = "geopotential", "geopotential_at_surface", "mean_sea_level_pressure"  # in their statistics

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,12 +23,13 @@ from tqdm import tqdm
 from formats.fields import Field, Unusable
 from formats.files import decoded, open_inputs, open_zarr
 from support.errors import PATIENCE, TryLater, UserError, attempt, first_line, http_status, listed, needs_extra
-from support.files import atomic, check_disk, in_turn
+from support.files import atomic, cache_folder, check_disk, in_turn
 from support.grids import Grid
 from support.periods import STEP, Period, dates, list_times
 from support.variables import Channel
 
-BUCKET = "https://storage.googleapis.com/weatherbench2/datasets/era5"
+GOOGLE = "https://storage.googleapis.com/"
+BUCKET = f"{GOOGLE}weatherbench2/datasets/era5"
 WEATHERBENCH = {
     "240x121": "1959-2023_01_10-6h-240x121_equiangular_with_poles_conservative.zarr",
     "64x32": "1959-2023_01_10-6h-64x32_equiangular_conservative.zarr",
@@ -65,8 +66,8 @@ def open_source(
         with open_inputs(inputs) as found:
             yield found
         return
-    url = (first if "://" in first else mirror or BUCKET).rstrip("/")
-    if not url.endswith(".zarr"):
+    url = (first if "://" in first else mirror or BUCKET).rstrip("/").replace("gs://", GOOGLE)
+    if first == "weatherbench2" and ".zarr" not in Path(url).name:  # the folder of its stores
         finer = grid and np.greater(grid.shape, (121, 240)).any()
         url += "/" + WEATHERBENCH.get(str(grid), WEATHERBENCH["1440x721" if finer else "240x121"])
     yield attempt(url, lambda: decoded(open_zarr(url), url))
@@ -92,9 +93,6 @@ class OpenData:
     """Step 0 of the IFS runs, which is their analysis. What has been fetched is kept in ANALYSES."""
 
     def __init__(self, channels: Sequence[Channel], mirror: str | None) -> None:
-        with needs_extra("grib"):
-            from ecmwf.opendata import Client
-
         if lacking := [channel for channel in channels if channel.name not in ECMWF_NAMES]:
             raise UserError(f"ECMWF's open analyses have no {listed(lacking)}; use files that do")
         levels: dict[str, list[int]] = defaultdict(list)
@@ -103,21 +101,31 @@ class OpenData:
         self.requests: dict[tuple[int, ...], list[str]] = defaultdict(list)  # one for each set of levels
         for name, own in levels.items():
             self.requests[tuple(own)].append(name)
+        self.mirror, self.whole = mirror, dict[str, bytes]()  # the last file from a server that does not send parts
+        self.connect()
+
+    def connect(self) -> None:
+        with needs_extra("grib"):
+            from ecmwf.opendata import Client
+
         try:
-            self.client = Client((mirror or "ecmwf").rstrip("/"), maximum_retries=1)  # `attempt` tries again
+            self.client = Client((self.mirror or "ecmwf").rstrip("/"), maximum_retries=1)  # `attempt` tries again
         except OSError as error:  # Azure's is asked for a token
-            raise TryLater(f"cannot reach {mirror} ({first_line(error)}); try later, or another --mirror") from error
+            raise TryLater(f"cannot reach {self.mirror} ({first_line(error)}); try later, or another") from error
         except ValueError:
-            raise UserError(f"--mirror {mirror} is not ecmwf, aws, azure, google or a URL") from None
+            raise UserError(f"--mirror {self.mirror} is not ecmwf, google, azure, aws or a URL") from None
         send = self.client.session.request
         self.client.session.request = lambda *args, **options: send(*args, **options | dict(timeout=PATIENCE))
-        self.whole: dict[str, bytes] = {}  # the last file from a server that does not send parts
+
+    @cached_property
+    def folder(self) -> Path:
+        return cache_folder(ANALYSES)
 
     def files(self, when: int) -> list[Path]:
         files = []
         for levels, names in self.requests.items():
             contents = hashlib.sha256(repr((self.client.url, levels, names)).encode()).hexdigest()[:12]
-            files.append(file := ANALYSES / f"{dates(when)}-{contents}.grib2")
+            files.append(file := self.folder / f"{dates(when)}-{contents}.grib2")
             if not file.exists():
                 self.fetch(when, *self.locate(when, levels, names), file)
         return files
@@ -131,6 +139,9 @@ class OpenData:
             except OSError as error:
                 if http_status(error) in (404, 416):  # or the file is as yet shorter than its index says
                     raise self.missing(when) from None
+                if http_status(error) in (401, 403) and self.client.use_sas_token:  # Azure's lasts 45 minutes
+                    self.connect()
+                    raise OSError("the token has expired") from None
                 raise
             except ValueError as error:  # an index that was cut short is not JSON
                 raise self.missing(when) if "Cannot find index entries" in str(error) else OSError(error) from None
@@ -141,7 +152,7 @@ class OpenData:
         names = [name for names in self.requests.values() for name in names]
         return (NotYet if abs(time.time() / 3600 - when) < 2 * FRESH else NotPublished)(
             f"{self.client.url} lacks the run of {dates(when)} UTC, or some of its {listed(names, 12)}: it is not yet "
-            "published, or no longer kept. Give another --start; for older runs, try --mirror aws"
+            "published, or no longer kept. Give another --start; for older runs, try --mirror google"
         )
 
     def locate(self, when: int, levels: Sequence[int], names: list[str]) -> tuple[str, Sequence[tuple[int, int]]]:
@@ -167,7 +178,7 @@ class OpenData:
                     new.write_bytes(message)
             return piece.read_bytes()
 
-        with in_turn(ANALYSES), ThreadPoolExecutor(CONNECTIONS) as pool:
+        with in_turn(self.folder), ThreadPoolExecutor(CONNECTIONS) as pool:
             if not file.exists():  # another process may have fetched it meanwhile
                 first = field(parts[0])  # alone, as the server may answer with the whole file
                 with atomic(file) as new:
@@ -205,7 +216,7 @@ class OpenData:
                     f"the latest run at {self.client.url} is {now - when:.0f} hours old, and over {FRESH} is stale; "
                     f"try later or another --mirror or, to use it all the same, give --start {dates(when)}"
                 )
-        advice = "try --mirror aws, or give --start"
+        advice = "try --mirror google, or give --start"
         raise TryLater(f"{self.client.url} has no complete run in the last {2 * FRESH} hours; {advice}")
 
     def newest(self, is_done: Callable[[int], bool]) -> int | None:
@@ -224,7 +235,7 @@ class OpenData:
         """The files of all the runs in a period that the server has."""
         times = range(-(-period.first // STEP) * STEP, min(period.last + 1, int(time.time() / 3600)), STEP)
         size = 6e5 * len(times) * sum(len(names) * max(1, len(levels)) for levels, names in self.requests.items())
-        check_disk(f"the download of {period}", size, ANALYSES, "shorten --period")
+        check_disk(f"the download of {period}", size, self.folder, "shorten --period")
         files, missing = [], []
         for when in tqdm(times, "analyses", unit="run", disable=None):
             try:
@@ -232,7 +243,7 @@ class OpenData:
             except NotPublished:
                 missing.append(when)
         if not files:
-            raise UserError(f"{self.client.url} has no run in {period}; for older runs, try --mirror aws")
+            raise UserError(f"{self.client.url} has no run in {period}; for older runs, try --mirror google")
         if missing:
             print(f"not yet published, or no longer kept: {list_times(np.array(missing))}")
         return files

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from formats.names import identify, levels_in_names
-from formats.timing import Timing, not_an_analysis, timing, whole_hours
+from formats.timing import Timing, not_an_analysis, spans, timing, whole_hours
 from support.errors import UserError, attempt
 from support.grids import REGIONS, Grid
 from support.periods import STEP
@@ -27,11 +27,12 @@ AXES = {  # the names that they go by, where CF attributes do not tell
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon"),
 }
-ORIGIN = "model", "checkpoint", "trained_on", "source", "synthetic", "attribution"
+ORIGIN = "model", "checkpoint", "trained_on", "source", "synthetic", "attribution", "seed", "request"
 OTHER_STATICS = "sdor", "sdfor", "slt", "cl", "dl", "cvl", "cvh", "tvl", "tvh"  # ERA5 gives these a time axis
 UNSTATED_UNITS = dict.fromkeys(["gh", "hgt", "zg", "geopotential_height", "orog", "orography"], "m")
 UNSTATED_UNITS |= {"relative_humidity": "1", "apcp": "mm"}  # WeatherBench 2's, NCEP's. The others have ERA5's
-UNSAID, SINCE_START = -1, math.inf  # the hours of a total that does not say them, and of a running one
+# In place of a total's hours: it does not say them; its time bounds do, for each lead; it runs from the start.
+UNSAID, BOUNDED, SINCE_START = -1, -2, math.inf
 # For each SI unit: other units, as `conversion` spells them, and the scale and shift from them.
 UNITS: dict[str, dict[str, tuple[float, float]]] = {
     "m2 s-2": {"m2s-2 m2/s2 jkg-1 j/kg": (1, 0), "m gpm": (GRAVITY, 0), "dam gpdm gpdam": (10 * GRAVITY, 0)},
@@ -47,6 +48,7 @@ UNITS: dict[str, dict[str, tuple[float, float]]] = {
     "radians": {"radians radian rad": (1, 0), "degrees": (math.pi / 180, 0)},
 }
 SPELLINGS = {
+    r"^[a-z ]+\((\w+)\)$": r"\1",  # as in Hectopascal(hPa)
     r"^(°|deg(rees?)?)[ _]?(?=[kc])": "", "kelvins?": "k", "celsius": "c", "met(er|re)s?": "m", "sec(ond)?s?": "s",
     "pascals?": "pa", "bars": "bar", "hecto": "h", "kilo": "k", "milli": "m", "grams?": "g", " per ": "/",
     r"[\s*^_.]": "",
@@ -92,10 +94,16 @@ class Field:
         when = self.timing
         assert when
         own = (when.starts == start) & (when.members == member)
-        times = np.broadcast_to(when.times, np.broadcast_shapes(when.times.shape, own.shape))
+        summed = np.asarray(self.summed)
+        if self.summed == BOUNDED:
+            summed = since_start(when.spans, when.times - start)
+        own, times, summed = np.broadcast_arrays(own, when.times, summed)
         for index in map(tuple, np.argwhere(own.any(-1))):
             array = self.array.isel({f"axis {i}": place for i, place in enumerate(index)})
-            yield replace(self, array=array, times=np.where(own[index], times[index], -1))
+            for hours in np.unique(summed[index][own[index]]).tolist():
+                chosen = own[index] & (summed[index] == hours)
+                if hours or not self.summed:  # a total at the start is over no time
+                    yield replace(self, array=array, times=np.where(chosen, times[index], -1), summed=hours)
 
     def channels(self) -> list[Channel]:
         units = VARIABLES[self.name].units if self.name in VARIABLES else self.to or self.units
@@ -126,6 +134,14 @@ class Unusable(NamedTuple):
     why: str  # follows the variable's name in a sentence
 
 
+def keep_names(fields: Sequence[Field], channels: Sequence[Channel]) -> None:
+    """Where a store or a model has a variable under its name in the files, leave it that name and its units."""
+    own = {(channel.name, channel.level) for channel in channels if channel.name not in VARIABLES}
+    for field in fields:
+        if any((field.key, level) in own for level in field.levels):
+            field.name = field.key
+
+
 def valid_range(attrs: dict[Any, Any], encoding: dict[str, Any]) -> tuple[float, float]:
     """What lies outside is missing: by the attributes, or as netCDF's default fill value. xarray applies neither."""
     limits = np.array(attrs.get("valid_range", [attrs.get("valid_min", -9.9e36), attrs.get("valid_max", 9.9e36)]))
@@ -151,8 +167,10 @@ def axis_kind(name: Any, coord: xr.Variable) -> str | None:
         return "level"
     if coord.dtype.kind == "M" and coord.ndim and standard != "forecast_reference_time":
         return "time"
-    if name in AXES["level"] and (units not in ("None", "") or not (coord.values > 0).all()):
-        return "height" if unit_factors(units, "m") else "model level"
+    if name in AXES["level"]:
+        counts = (np.diff(np.unique(coord)) == 1).sum() > 2 or not (coord.values > 0).all()  # as no pressures do
+        if units not in ("None", "") or counts:
+            return "height" if unit_factors(units, "m") else "model level"
     return next((axis for axis, names in AXES.items() if name in names), None)
 
 
@@ -188,6 +206,7 @@ def canonical(
     times = whole_hours(coords["time"], source) if "time" in coords else None
     expver = dataset["expver"] if "expver" in dataset.variables else xr.DataArray(1)
     era5t = np.char.lstrip(expver.values.astype(str), "0").astype("U1") == "5"
+    bounded = when.spans if when else spans(dataset, xr.DataArray(coords.get("time")), source)
     versions = expver.dims[0] if expver.ndim and expver.dims[0] not in axis_of else None
 
     found: list[Field | Unusable] = []
@@ -211,8 +230,8 @@ def canonical(
         on_levels = bool(axis) or (on_levels and kind in ("upper", None))
         array.dims = tuple("level" if dim in axis else axis_of.get(dim, dim) for dim in array.dims)
         array = array.isel(order | {d: 0 for d, n in array.sizes.items() if n == 1 and d not in (*AXES, versions)})
-        summed = summed_hours(dataset, str(key), name, coords.get("time"), UNSAID if when else 1)
-        why = unusable(array, kind, on_levels, vertical, [versions, *axis_of.values()], 0 if when else summed)
+        summed, unclear = summed_hours(str(key), name, attrs, bounded, forecast)
+        why = unusable(array, kind, on_levels, vertical, [versions, *axis_of.values()]) or unclear
         if when and (timeless or kind == "static"):
             why = "does not have the forecast's axes"
         if why:
@@ -226,7 +245,9 @@ def canonical(
                 name=name,
                 array=array if version is None else array.isel({versions: version}),
                 grid=grid,
-                levels=pressures(vertical["level"], source) if on_levels else [None],
+                levels=pressures(vertical["level"], vertical["level"] is small.get("plev"), source)
+                if on_levels
+                else [None],
                 times=None if timeless or kind == "static" else times,
                 preliminary=np.resize(preliminary, array.sizes.get("time", 1)),
                 summed=summed,
@@ -241,39 +262,48 @@ def canonical(
 
 
 def unusable(
-    array: xr.Variable,
-    kind: str | None,
-    on_levels: bool,
-    vertical: dict[str, xr.Variable],
-    own_axes: Sequence[Any],
-    summed: float,
+    array: xr.Variable, kind: str | None, on_levels: bool, vertical: dict[str, xr.Variable], own_axes: Sequence[Any]
 ) -> str | None:
     """Why a variable cannot be a channel, if it cannot."""
     methods = f"{array.attrs.get('cell_methods')} {array.attrs.get('statistic')} {array.attrs.get('GRIB_stepType')}"
     if kind != "static" and re.search(r"time: *(\w+: *)*(mean|max|min|median)|\b(Mean|avg\w*|max|min)\b", methods):
         return "holds means or extremes over time, which are not snapshots; download hourly or 6-hourly values"
     if "model level" in vertical and (vertical["model level"].ndim or kind in ("upper", None)):
-        return "is on model, hybrid or sigma levels, not pressure levels; download it on those, or use cdo ml2pl"
+        return "is on model or other levels, not pressure levels in hPa or Pa; mend their units, or use cdo ml2pl"
     if other := set(array.dims) - {*AXES, *own_axes}:
         return f"has an unknown axis, {other.pop()}; select one value of it"
     if kind and (kind == "upper") != on_levels:
         return "has levels" if on_levels else "has no pressure level; add a level coordinate"
-    if summed not in (0, 1, STEP):
-        return "is not a total over 1 or 6 hours; difference a running total first"
     return None
 
 
-def summed_hours(dataset: xr.Dataset, key: str, name: str, time: xr.Variable | None, usual: float) -> float:
-    """The hours that each value is a total over; 0 for a snapshot, and `usual` for a total that does not say."""
-    attrs = dataset[key].attrs
-    if "summed_hours" in attrs or re.search(r"(_6hr|^tp06|^tp6h)$", key.lower()):
-        return attrs.get("summed_hours", STEP)
-    marked = attrs.get("GRIB_stepType") == "accum" or re.search(r"time: *sum", attrs.get("cell_methods", ""))
-    if marked and time is not None and (bounds := time.attrs.get("bounds")) in dataset.variables:
-        lengths = np.unique(np.diff(dataset[bounds].values) / np.timedelta64(1, "h"))
-        ends_then = np.array_equal(dataset[bounds].values[..., 1], time.values)
-        return lengths.item() if len(lengths) == 1 and ends_then else UNSAID
-    return usual if marked or is_accumulated(name, str(attrs.get("units"))) else 0
+def since_start(hours: Any, lead: Any) -> np.ndarray:
+    """The hours of a forecast's totals, with SINCE_START for those that are as long as their lead."""
+    return np.where((hours == lead) & (lead >= STEP), SINCE_START, hours)
+
+
+def summed_hours(key: str, name: str, attrs: dict[Any, Any], bounded: Any, forecast: bool) -> tuple[float, str]:
+    """By its labels alone, the hours that each value is a total over, or 0 for a snapshot; and why that is unusable."""
+    methods, units, title = (str(attrs.get(x, "")).lower() for x in ("cell_methods", "units", "long_name"))
+    method = "".join(re.findall(r"(?:time|period|step|timedelta): *(?:\w+: *)*(sum|point)", methods)[:1])
+    marked = "summed_hours" in attrs or attrs.get("GRIB_stepType") == "accum" or method == "sum"
+    six = re.search(r"(_6hr|^tp06|^tp6h)$", key.lower())
+    if not (marked or six or name == RAIN):  # only its name and its units are left to tell
+        if method == "point" or not (is_accumulated(name, units) or is_accumulated(title, units)):
+            unclear = not (method or units or forecast) and is_accumulated(name, None)
+            return 0, "has no units, so may be ERA5's total or a snapshot; give it units or cell_methods" * unclear
+    elif method == "point" and not (marked or six):
+        return 0, "is a total by its name, and a snapshot by its cell_methods; mend one of them"
+    in_title = re.search(r"\b(\d+)[ -]?(hr|hour)", title)
+    hours = attrs.get("summed_hours") or (STEP if six else int(in_title[1]) if in_title else None)
+    lengths = np.setdiff1d([] if bounded is None or "summed_hours" in attrs else bounded, [0])
+    if len(lengths) and (marked or np.isfinite(lengths).all()):
+        if np.isnan(lengths).any() or (hours and (lengths != hours).any()):
+            return 0, "has time bounds that do not end at its times, or differ from its name's hours; mend them"
+        hours = BOUNDED if forecast else lengths.item() if len(lengths) == 1 else UNSAID
+    hours = hours or (UNSAID if forecast else 1)  # ERA5's are hourly
+    usable = forecast or hours in (1, STEP)
+    return hours, "" if usable else "is not a total over 1 or 6 hours; difference a running total first"
 
 
 def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) -> tuple[Grid, dict[Any, Any]]:
@@ -292,9 +322,12 @@ def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) 
     return replace(grid, cut=grid.cut and forecast), {"latitude": indexer(rows), "longitude": indexer(columns)}
 
 
-def pressures(levels: xr.Variable, source: str) -> list[float | None]:
-    values = np.atleast_1d(levels.values).astype(float)
-    units = str(levels.attrs.get("units") or ("Pa" if values.max() > 1100 else "hPa"))
+def pressures(levels: xr.Variable, in_pascals: bool, source: str) -> list[float | None]:
+    """In hPa. With no units, CMIP's `plev` is in Pa and any other axis in hPa."""
+    units = str(levels.attrs.get("units") or ("Pa" if in_pascals else "hPa"))
     if not (to_pascals := unit_factors(units, "Pa")):
         raise UserError(f"{source} has pressure levels in {units!r}; use hPa or Pa")
-    return (values * to_pascals[0] / 100).round(4).tolist()
+    values = np.atleast_1d(levels.values).astype(float) * to_pascals[0] / 100
+    if values.max() > 1100 or (values.max() <= 11 and in_pascals and "units" not in levels.attrs):
+        raise UserError(f"{source} has a level of {levels.values.max():g}, hardly in {units}; set the levels' units")
+    return values.round(4).tolist()

@@ -2,8 +2,9 @@
 
 import csv
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,18 +70,20 @@ def joined(parts: Iterable[xr.Dataset], axis: str = LEAD) -> xr.Dataset:
 
 
 def write(
-    frames: Iterable[np.ndarray], layout: Layout, outs: Sequence[Path], box: Box, places: Places, replace: bool
+    frames: Iterable[np.ndarray], layout: Layout, outs: dict[Path, str], box: Box, places: Places, replace: bool
 ) -> None:
-    """Write frames that are 6 hours apart to some files, which appear in their order once all are whole."""
+    """Write frames that are 6 hours apart to files, each with its `request`. They appear in order, once whole."""
     grid, rows, columns = layout.grid.part(box) if box else (layout.grid, slice(None), slice(None))
     cut = layout._replace(grid=grid, land=None if layout.land is None else layout.land[rows][:, columns])
     with ExitStack() as files, ExitStack() as writers:
         partials, tables, maps = [files.enter_context(atomic(out, replace)) for out in reversed(outs)], [], []
-        for partial in partials:
-            if (kind := SUFFIXES[partial.suffix.lower()]) == "csv":
-                tables.append(writers.enter_context(table_writer(partial, layout, places)))
+        for partial, request in zip(partials, reversed(outs.values()), strict=True):
+            kind, attrs = SUFFIXES[partial.suffix.lower()], layout.attrs | dict(request=request)
+            if kind == "csv":
+                tables.append(writers.enter_context(table_writer(partial, layout._replace(attrs=attrs), places)))
             else:
-                maps.append(writers.enter_context((grib_writer if kind == "grib" else netcdf_writer)(partial, cut)))
+                writer = grib_writer if kind == "grib" else netcdf_writer
+                maps.append(writers.enter_context(writer(partial, cut._replace(attrs=attrs))))
         for step, frame in enumerate(frames, 1):
             part = frame[:, :, rows][..., columns]
             for add in tables:
@@ -141,7 +144,8 @@ def table_writer(path: Path, layout: Layout, places: Places) -> Writer:
         numbers.append(np.array([values.mean(0), *spread]))  # (statistics, channels, places)
 
     yield add
-    about = as_text(layout.attrs["model"]), layout.attrs.get("attribution", layout.attrs["title"])
+    note = layout.attrs.get("attribution", layout.attrs["title"])
+    about = as_text(layout.attrs["model"]), "{} [{checkpoint} {request}]".format(note, **layout.attrs)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow([*COLUMNS, *quantiles, "latitude", "longitude", "model", "note"])
@@ -153,16 +157,16 @@ def table_writer(path: Path, layout: Layout, places: Places) -> Writer:
                 writer.writerow((place, *key, value, units, *others, *rest))
 
 
-def is_forecast(path: Path) -> bool:
-    """Whether a file is one that `write` made."""
+def origin(path: Path) -> dict[str, Any] | None:
+    """If `write` made a file, what it says of its `checkpoint` and `request`. Earlier releases said less."""
     if (kind := SUFFIXES[path.suffix.lower()]) == "grib":
-        return grib.is_ours(path)
+        return grib.own_attributes(path) if grib.is_ours(path) else None
     if kind == "csv":
         with path.open("rb") as file:
-            header = file.readline().strip()
-        return header.startswith(",".join(COLUMNS).encode()) and header.endswith(b"longitude,model,note")
-    try:
-        with xr.open_dataset(path, engine="netcdf4", decode_cf=False) as file:
-            return str(file.attrs.get("source")).startswith("nanoOtter")
-    except OSError:
-        return False
+            header, head = file.readline().strip(), file.read(2**16).decode(errors="replace")
+        said = re.search(r'\[(?P<checkpoint>\w+) (?P<request>[^]]+)]"?\r?$', head, re.MULTILINE)
+        is_ours = header.startswith(",".join(COLUMNS).encode()) and header.endswith(b"longitude,model,note")
+        return (said.groupdict() if said else {}) if is_ours else None
+    with suppress(OSError), xr.open_dataset(path, engine="netcdf4", decode_cf=False) as dataset:
+        return dataset.attrs if str(dataset.attrs.get("source")).startswith("nanoOtter") else None
+    return None

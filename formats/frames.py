@@ -2,23 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import xarray as xr
-from tqdm import tqdm
 
-from formats.choosing import leave_out, usable
-from formats.fields import Field, canonical
-from support.errors import UserError, listed
+from formats.fields import Field
+from support.errors import UserError
 from support.grids import Grid, regridder
-from support.periods import STEP, Period, dates, list_times, spread
+from support.periods import STEP, Period, dates
 from support.variables import GRAVITY, VARIABLES, Channel
 
 BLOCK_BYTES = 2**27  # of float32 values in one read or one block of frames; bounds the memory
 Holes = Mapping[Channel, np.ndarray | None]
-PROBES = 32  # frames that must all have NaN before a channel is given up
 
 
 def holes_by_channel(channels: Sequence[Channel], holes: np.ndarray | None) -> Holes:
@@ -189,7 +185,8 @@ class Reader:
                         kept[:], origin[key] = values, (preliminary, field.source)
                     elif origin[key][0] == preliminary and disagree(kept, values, self.packing[column]):
                         what = f"{self.channels[column]} at {dates(when)}"
-                        raise UserError(f"{origin[key][1]} and {field.source} disagree on {what}; remove one of them")
+                        advice = "give each member its own number, or " * bool(field.timing) + "use only one of them"
+                        raise UserError(f"{origin[key][1]} and {field.source} disagree on {what}; {advice}")
         for field in fields:
             field.close()
         for when, column, hourly in origin:
@@ -213,49 +210,6 @@ class Reader:
         """Why maps of these channels are not found."""
         return "NaN or only zeros" if any(self.channels.index(c) in self.totals for c in channels) else "NaN"
 
-    def settle_holes(self, times: np.ndarray, asked: bool) -> "Reader":
-        """A reader for the channels with NaN in all of a first block, and in frames from all over the period.
-
-        If they were `asked` for and it is always in the same places, they keep those holes. If not, they are left out.
-        """
-        first = self.blocks(times)[0]
-        _, found = self.kept[first.tobytes()] = self.read(first)
-        holed = [channel for channel, seen in zip(self.channels, found.T, strict=True) if not seen.any()]
-        for when in spread(times, PROBES):
-            if holed:
-                _, (found,) = Reader(list(self.uses), holed, self.grid).read(np.array([when]))
-                holed = [channel for channel, seen in zip(holed, found, strict=True) if not seen]
-        if holed and asked:
-            probe, patterns = Reader(list(self.uses), holed, self.grid, dict.fromkeys(holed)), []
-            for when in spread(times, PROBES):
-                (frame,), (found,) = probe.read(np.array([when]))
-                patterns += [np.isnan(frame)] if found.all() else []
-            if patterns and all(np.array_equal(pattern, patterns[0]) for pattern in patterns):
-                return Reader(list(self.uses), self.channels, self.grid, dict(zip(holed, patterns[0], strict=True)))
-        why = "it has NaN everywhere, or in changing places" if asked else "it has NaN; --vars can ask for it"
-        dry = [channel for channel in holed if self.channels.index(channel) in self.totals]
-        leave_out(dry, asked, "it is zero everywhere, or has NaN")
-        leave_out([channel for channel in holed if channel not in dry], asked, why)
-        if len(holed) == len(self.channels):
-            raise UserError("every variable has NaN in every frame; ask for those to keep with --vars")
-        return Reader(list(self.uses), [c for c in self.channels if c not in holed], self.grid) if holed else self
-
-    def check_joins(self, end: int, times: np.ndarray) -> None:
-        """Refuse to leave a gap after a store's end only because the next frame's earlier hours are in another file."""
-        for field in self.uses:
-            skipped = end + STEP not in times and end + 2 * STEP in times
-            if skipped and field.hourly and end + STEP in np.asarray(field.times):
-                raise UserError(f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add their file")
-
-    def loose_hours(self, after: int) -> dict[str, np.ndarray]:
-        """The hourly totals that follow the frame at `after`, and belong to the next one, by "column time"."""
-        loose: dict[str, np.ndarray] = {}
-        for field in self.uses:
-            if field.hourly and field.times is not None:
-                steps = np.flatnonzero((after < field.times) & (field.times < after + STEP))
-                loose |= {f"{column} {field.times[step]}": values for step, column, values in self.maps(field, steps)}
-        return dict(sorted(loose.items()))
-
     def blocks(self, times: np.ndarray) -> list[np.ndarray]:
         """Split times into blocks that fit in memory. For Zarr they end where chunks do, so each is read once."""
         size = min(max(1, BLOCK_BYTES // (4 * len(self.channels) * math.prod(self.grid.shape))), 1024)
@@ -265,53 +219,3 @@ class Reader:
             if chunk <= size and (np.diff(field.times) == STEP).all():
                 size, position = size // chunk * chunk, (times - field.times[0]) // STEP
         return np.split(times, np.flatnonzero(np.diff(position // size)) + 1) if len(times) else []
-
-
-def loose_fields(loose: Mapping[str, np.ndarray], channels: Sequence[Channel], grid: Grid, source: str) -> list[Field]:
-    """`Reader.loose_hours` as fields again."""
-    found = []
-    for key, values in loose.items():
-        column, time = map(int, key.split())
-        variable = ("latitude", "longitude"), values, dict(units=channels[column].units, summed_hours=1)
-        coords = dict(time=dates(time).astype("datetime64[ns]"), latitude=grid.lat, longitude=grid.lon)
-        found += canonical(xr.Dataset({channels[column].name: variable}, coords), source)
-    return usable(found, None)
-
-
-def common_times(reader: Reader, period: Period | None) -> np.ndarray:
-    """The times that every channel has. Says which others are lost, and to which variable."""
-    held = reader.held(period)
-    every, counts = np.unique(np.concatenate(list(held.values())), return_counts=True)
-    times = every[counts == len(held)]
-    if not len(times):
-        spans = {f"{c.name} {Period.spanning(t) if len(t) else 'none'}" for c, t in reader.held(None).items()}
-        within = f" in {period}" if period else ""
-        raise UserError(f"no time at 00, 06, 12 or 18 UTC{within} has every variable: {', '.join(sorted(spans))}")
-    lacking: dict[str, list[Channel]] = defaultdict(list)
-    for channel, own in held.items():
-        if len(own) < len(every):
-            lacking[list_times(np.setdiff1d(every, own))].append(channel)
-    for text, channels in lacking.items():
-        print(f"left out, for lack of {listed(channels)}: {text}")
-    return times
-
-
-def whole_frames(
-    blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
-    reader: Reader,
-    total: int,
-    last: tuple[int, np.ndarray] | None,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """From blocks of (times, frames, found), the frames with no NaN. `last` is the time and frame that they follow."""
-    with tqdm(desc="convert", total=total, unit="frame", disable=None) as bar:
-        for times, frames, found in blocks:
-            bar.update(len(times))
-            if not (whole := found.all(1)).all():
-                culprits = [channel for channel, seen in zip(reader.channels, found.T, strict=True) if not seen.all()]
-                bar.write(f"left out, for {reader.lack(culprits)} in {listed(culprits)}: {list_times(times[~whole])}")
-                times, frames = times[whole], frames[whole]
-            for time, frame in zip(times, frames, strict=True):
-                if last and time == last[0] + STEP:
-                    check_orientation(last[1], frame, reader.channels, time)
-                last = time, frame
-            yield times, frames

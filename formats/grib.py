@@ -13,9 +13,9 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing
 
-from formats.fields import ORIGIN, SINCE_START, UNSAID, Field, Unusable, canonical
+from formats.fields import ORIGIN, UNSAID, Field, Unusable, canonical, since_start
 from formats.names import identify
-from formats.timing import FORECAST
+from formats.timing import FORECAST, NO_MEMBER
 from support.errors import needs_extra
 from support.files import watch
 from support.grids import Grid
@@ -110,9 +110,11 @@ def open_grib(path: Path, source: str, forecast: bool) -> list[Field | Unusable]
             GRIDS[grid] = dict(latitude=lat[:, 0].copy(), longitude=lon[0].copy())
         origin = origin or dict(model=" ".join(filter(None, map(message.get, ("centre:str", "marsClass")))))
         summed = end - message["startStep:int"] if variable[2] == "accum" else 0
-        summed = SINCE_START if forecast and summed == end >= STEP else summed
+        summed = since_start(summed, end).item() if forecast else summed
         start = moment(message["dataDate"], message["dataTime"]) if forecast else 0
-        row = start, moment(message["validityDate"], message["validityTime"]), message.get("number", 0)
+        derived = message.get("dataType") in ("em", "es") or "derivedForecast" in message  # a mean or a spread
+        member = NO_MEMBER if derived else str(message.get("number", NO_MEMBER if forecast else 0))
+        row = start, moment(message["validityDate"], message["validityTime"]), member
         part, level = (str(message.get("expver", "1")), summed, grid), message["level:float"]
         copy = seen[variable, part, row, level]  # two alike are both kept, so that they are compared
         variables[variable][*part, copy][row, level] = offset if isinstance(offset, tuple) else (offset, 0)
@@ -133,7 +135,7 @@ def open_grib(path: Path, source: str, forecast: bool) -> list[Field | Unusable]
             attrs = about[variable, (version, summed, grid)]
             if step_type == "accum":
                 attrs = attrs | dict(summed_hours=summed if summed and (forecast or len(lengths) == 1) else UNSAID)
-            starts, times, members = np.transpose(rows)
+            starts, times, members = map(np.array, zip(*rows, strict=True))
             coords = dict(valid_time=("row", dates(times)), number=("row", members), expver=version)
             coords |= dict(init_time=("row", dates(starts))) if forecast else {}
             coords |= {surface: (surface, levels, SURFACES.get(surface, {}))} | GRIDS[grid]

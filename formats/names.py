@@ -15,12 +15,15 @@ ALIASES = {  # other centres' names, and CF's for the same thing in other units
     "geopotential_at_surface": "orography orog surface_altitude phis", "lsm": "land_area_fraction",
 }  # fmt: skip
 ALIAS_OF = {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
+OTHER_QUANTITY = "sea_water|sea_ice|soil|potential_temp|virtual|dew_point"  # in a CF name; then t is not our t
 AT_HEIGHT = {("temperature", 2.0): "t2m", ("u_component_of_wind", 10.0): "u10", ("v_component_of_wind", 10.0): "v10"}
 
 
 def identify(key: str, attrs: dict[Any, Any], on_levels: bool, height: float = 0.0) -> str:
     """A variable's WeatherBench name, by ERA5's names, its CF name or an alias; or else its own name."""
     standard = str(attrs.get("standard_name"))
+    if re.search(OTHER_QUANTITY, standard):
+        return key
     by_cf = next((name for name, known in VARIABLES.items() if known.cf == standard), ALIAS_OF.get(standard, ""))
     for asked in key, by_cf, ALIAS_OF.get(key.lower(), ""):
         names = [name for name in VARIABLES if is_named(name, asked)]  # `z` is geopotential, and also orography

@@ -13,13 +13,13 @@ from numpy.typing import ArrayLike
 
 from formats.fields import axis_kind
 from formats.tables import read_table, to_number
-from support.errors import UserError, first_line
+from support.errors import UserError, first_line, listed
 from support.grids import GRID_AXES, Grid
 
 COLUMNS = ["place", "valid_time", "lead_hours", "variable", "level", "value", "units"]
 QUANTILES = {"q10": 0.1, "q25": 0.25, "q50": 0.5, "q75": 0.75, "q90": 0.9}
 HEADINGS = (  # of a list's columns. A heading that says south or west is none of these, as its signs are unclear
-    r"(\w+_)?name|place|town|city|station|site|location",
+    r"(place|town|city|station|site|location)(_name)?",
     r"lat(itud[eo]?)?(_(deg|degrees|dd|n|north))*",
     r"(long?|lng|longitud[eo]?)(_(deg|degrees|dd|e|east))*",
 )
@@ -56,9 +56,14 @@ def listed_places(path: Path) -> Iterator[tuple[str, ...]]:
 
     def columns(header: Any) -> list[str] | None:
         names, lat, lon = ([name for name in header if re.fullmatch(heading, name)] for heading in HEADINGS)
-        others = [name for name in header if name and name not in lat + lon]
-        names = ["name"] if "name" in names else names or (others if len(others) == 1 else [])
-        return [names[0], *lat, *lon] if names and len(lat) == len(lon) == 1 else None
+        if not len(lat) == len(lon) == 1:
+            return None
+        names = [x for x in header if x == "name"] or names or [x for x in header if x and x not in lat + lon]
+        if len(names) > 1:
+            raise UserError(
+                f"{path} does not say which of {listed(names, 9)} has the places' names; call that one name"
+            )
+        return [*names, *lat, *lon] if names else None
 
     rows = list(read_table(path, columns, "name, latitude and longitude, once each"))
     if not rows:

@@ -21,6 +21,8 @@ ROLES = dict(
 )
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names.split()}
 DURATION = r"d|days?|h|hrs?|hours?|min(utes?)?|s|(milli|micro|nano)?seconds?"
+NO_MEMBER = ""  # the label of a single forecast, and of an ensemble's mean or spread
+STATISTIC = r"mean|avg|average|median|spread|std|standard_deviation"
 FORECAST = "holds forecast steps, so it is a forecast; use analyses here, and give forecasts to evaluate.py"
 
 
@@ -32,7 +34,8 @@ class Timing:
     starts: np.ndarray
     times: np.ndarray
     members: np.ndarray
-    guess: str = ""  # "start" or "valid", if a time that could be either was taken for that
+    spans: np.ndarray | None  # the hours between CF's bounds
+    plain: str  # "start" or "valid": how a time is read that is not named as either
 
 
 def roles(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
@@ -87,9 +90,30 @@ def duration(lead: xr.DataArray, source: str) -> xr.Variable:
     return lead.variable.astype(float) * unit
 
 
+def spans(dataset: xr.Dataset, time: xr.DataArray, source: str) -> xr.Variable | None:
+    """The hours between CF's bounds of a valid time or a lead; NaN where they do not end at it."""
+    if (name := time.attrs.get("bounds")) not in dataset.variables:
+        return None
+    bounds = dataset[name].assign_attrs(time.attrs | dataset[name].attrs).rename(time.name)
+    edges, end = (x.variable if x.dtype.kind == "M" else duration(x, source) for x in (bounds, time))
+    pair = [dim for dim in edges.dims if dim not in end.dims]
+    return ((end - edges.min(pair)) / np.timedelta64(1, "h")).where(edges.max(pair) == end)
+
+
+def member_labels(dataset: xr.Dataset, member: xr.DataArray | None) -> xr.Variable:
+    """Two jobs number their members alike, so a file's `seed` is a part of each label."""
+    methods = " ".join(str(x.attrs.get("cell_methods")) for x in dataset.data_vars.values())
+    if member is None or re.search(rf"({member.name}|realization): *({STATISTIC})", methods):
+        return xr.Variable((), NO_MEMBER)
+    seed = f" of seed {dataset.attrs['seed']}" if "seed" in dataset.attrs else ""
+    names = member.values.astype(str)
+    labels = [NO_MEMBER if re.search(rf"^$|{STATISTIC}", name.lower()) else name + seed for name in names.flat]
+    return xr.Variable(member.dims, np.reshape(labels, names.shape))
+
+
 def timing(dataset: xr.Dataset, source: str) -> Timing:
     """Any two of the start, the lead and the valid time give the third."""
-    found, guess = roles(dataset), ""
+    found, plain = roles(dataset), ""
     known: dict[str, xr.Variable] = {role: found[role].variable for role in ("start", "valid") if role in found}
     if "lead" in found and (len(known) < 2 or "units" in found["lead"].attrs or found["lead"].dtype.kind == "m"):
         known["lead"] = duration(found["lead"], source)
@@ -97,10 +121,10 @@ def timing(dataset: xr.Dataset, source: str) -> Timing:
         time, role = found["time"].variable, "start" if "valid" in known else "valid"
         if (lead := known.get("lead")) is not None:
             from_stated = "stated" in found and (time - lead == found["stated"].variable).all()
-            one_run = from_stated or (lead.size > 1 and lead.dims == time.dims)
+            one_run = from_stated or len(np.unique(lead)) > len(np.unique(time - lead)) == 1
             if not one_run:  # CF's plain "time" is the valid time, and WeatherBench's is the start
-                role = guess = "valid" if time.attrs.get("standard_name") == "time" else "start"
-        known[role] = time
+                role = plain = "valid" if time.attrs.get("standard_name") == "time" else "start"
+        known[role], found[role] = time, found["time"]
     if len(known) < 2 and "stated" in found:
         known.setdefault("start", found["stated"].variable)
     if len(known) < 2:
@@ -110,10 +134,15 @@ def timing(dataset: xr.Dataset, source: str) -> Timing:
         )
     start = known["start"] if "start" in known else known["valid"] - known["lead"]
     lead = known["lead"] if "lead" in known else known["valid"] - start
-    member = found["member"].variable.astype(str) if "member" in found else xr.Variable((), "0")
+    member = member_labels(dataset, found.get("member"))
     dims = [dim for dim in dict.fromkeys([*member.dims, *start.dims, *lead.dims]) if dataset.sizes[dim] > 1]
     if dataset.sizes.get("time", 1) > 1 and "time" not in dims:
         raise UserError(f"{source} has a time axis that its start and its lead do not follow; mend or drop those")
+    if "valid" in known and (abs(start + lead - known["valid"]) >= np.timedelta64(30, "m")).any():
+        raise UserError(f"{source} has valid times that are not its start plus its lead; mend or drop one of the three")
     dims.sort(key=lambda dim: (dim in lead.dims, dim not in start.dims))
     starts, times, members = (x.squeeze().set_dims(dims) for x in (start, start + lead, member))
-    return Timing(tuple(dims), whole_hours(starts, source), whole_hours(times, source), np.atleast_1d(members), guess)
+    bounded = (spans(dataset, found[role], source) for role in ("valid", "lead") if role in known)
+    lengths = next((x.squeeze().set_dims(dims).values for x in bounded if x is not None), None)
+    whole = whole_hours(starts, source), whole_hours(times, source)
+    return Timing(tuple(dims), *whole, np.atleast_1d(members), lengths, plain)

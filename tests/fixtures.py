@@ -152,6 +152,11 @@ def serve(monkeypatch):
 
         do_HEAD = do_GET
 
+        def end_headers(self):
+            if self.server.retry_after:
+                self.send_header("Retry-After", self.server.retry_after)
+            super().end_headers()
+
         def log_message(self, *_):
             pass
 
@@ -159,6 +164,7 @@ def serve(monkeypatch):
         http.server.ThreadingHTTPServer.request_queue_size = 128
         servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         vars(server).update(folder=Path(folder).resolve(), key=key, faults={}, requests=Counter(), sent=0)
+        server.retry_after = None
         vars(server).update(every=0, count=itertools.count(1), ranges=True, closing=threading.Event())
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

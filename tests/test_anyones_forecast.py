@@ -57,7 +57,8 @@ def theirs(starts=(4, 6, 8), leads=4, grid=GRID):
     clean, steps = truth(grid), xr.DataArray(np.arange(1, leads + 1), dims=LEAD)
     made = clean.drop_vars("time").isel(time=xr.DataArray(list(starts), dims="start") + steps).rename(start="time")
     for name, error in ERRORS.items():
-        made[name] = (made[name] + error * steps).astype("f4").assign_attrs(units=clean[name].units)
+        made[name] = (made[name] + error * steps).astype("f4").drop_attrs(deep=False)
+        made[name].attrs["units"] = clean[name].units
     return made.assign_coords(
         {"time": clean.time.values[list(starts)], LEAD: (6 * HOUR * steps).values.astype("m8[ns]")}
     )
@@ -129,7 +130,6 @@ LAYOUTS = {
     "valid_time": lambda x: by_valid_time(theirs(range(2, 12))).rename(time="valid_time"),
     "CF's time": lambda x: by_valid_time(theirs(range(2, 12)), standard_name="time"),
     "CF's time, padded": lambda x: by_valid_time(x, "outer", standard_name="time"),
-    "starts that kept the analysis's label": lambda x: x.assign_coords(time=x.time.assign_attrs(standard_name="time")),
     "a start and valid times": lambda x: along_valid_times(x).assign_coords(init_time=x.time.values[0]),
     "a start as an attribute": lambda x: along_valid_times(x).assign_attrs(init_time="2001-01-02 01:00+01:00"),
     "a lead along valid times": lambda x: along_valid_times(x).assign_coords(step=("time", x[LEAD].values)),
@@ -141,7 +141,6 @@ LAYOUTS = {
     "GH_500": lambda x: flat(x.assign({Z: (x[Z] / 9.80665).drop_attrs()}), "GH_{}"),
     "tp since the start": lambda x: running(x).rename({RAIN: "tp"}),
     "tp since the last lead": lambda x: x.rename({RAIN: "tp"}),
-    "mislabelled running rain": lambda x: running(x),
     "cp in kg m-2": lambda x: x.assign(cp=(1000 * x.cp).assign_attrs(units="kg m**-2")),
     "no pole": lambda x: x.isel(latitude=slice(None, 0, -1)),
     "with time bounds": lambda x: x.assign(time_bnds=x.time.expand_dims(bounds=2)),
@@ -160,9 +159,11 @@ def test_an_unmarked_valid_time_is_not_taken_for_a_start(join, analyses):
         scored(by_valid_time(theirs(range(2, 12)), join), analyses)
 
 
-def test_persistence_from_a_file_is_not_taken_for_valid_times(analyses):
+def test_persistence_from_a_file_must_say_that_its_times_are_starts(analyses):
     still = truth()[[MSL]].isel(time=[4, 6]).expand_dims({LEAD: theirs()[LEAD].values})
-    rmse = scored(still, analyses).rmse
+    with pytest.raises(UserError, match="init_time"):  # a perfect forecast along its valid times is the same file
+        scored(still, analyses)
+    rmse = scored(still.rename(time="init_time"), analyses).rmse
     assert np.allclose(rmse.sel(model="made"), rmse.sel(model="persistence"), rtol=1e-4)
 
 
@@ -219,7 +220,7 @@ def test_grib_of_two_runs(rain, analyses):
 
 
 def test_whatever_is_not_scored_is_named(analyses, capsys):
-    made = running(theirs().isel({LEAD: [1, 3]})).drop_vars(SST).assign(tcc=lambda x: x[T2M] * 0)
+    made = running(theirs().isel({LEAD: [1, 3]})).rename({RAIN: "tp"}).drop_vars(SST).assign(tcc=lambda x: x[T2M] * 0)
     made[T2M].attrs["units"], made[Z][:, :, 1] = "furlongs", np.nan
     made[MSL] = made[MSL].expand_dims(quantile=[0.1, 0.9])
     assert_known(scored(made, analyses), ["z500"], (12, 24))
@@ -432,10 +433,10 @@ def test_the_samples(real, monkeypatch):
     runpy.run_path(real / "forecasts/make.py")["main"](Path())
     run(conversion, "truth.nc --out store")
     errors = dict(z500=20, z850=20, t500=0.2, t850=0.2, t2m=0.25, msl=50, tp=1e-4)
-    others = ["truth.nc", "zero_rain.nc", "humid.nc", "valid_time_padded.nc"]
+    others = ["truth.nc", "zero_rain.nc", "humid.nc", "valid_time_padded.nc", "running_rain.nc"]
     names = [x.name for x in Path().glob("*.nc") if x.name not in others]
     names += ["aifs.grib2", "ifs", "by_lead", "by_member"]
-    assert len(names) >= 22
+    assert len(names) >= 21
     for name in names:
         scores, expected = scored(name, "store"), np.outer(list(errors.values()), range(1, 5))
         expected[4, 3] = 2.0216 if name == "wild_point.nc" else 1
@@ -444,6 +445,8 @@ def test_the_samples(real, monkeypatch):
             assert np.allclose(scores.crps[0].sel(channel="msl")[0], [50 / 3, 200 / 3, 350 / 3, 500 / 3], rtol=1e-3)
     with pytest.raises(UserError, match="valid time"):
         scored("valid_time_padded.nc", "store")
+    with pytest.raises(UserError, match="running total"):
+        scored("running_rain.nc", "store")
     with pytest.raises(UserError, match="it is a forecast"):
         run(conversion, "aiwp.nc --out aiwp")
     for name in "truth.nc.gz", "gfs_humidity.grib2.bz2":

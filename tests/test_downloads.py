@@ -7,6 +7,7 @@ import runpy
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ import pretrained
 import train
 from data import Store
 from formats import downloads
+from support import errors
 from support.errors import UserError
 from support.grids import Grid
 from support.periods import dates, hours
@@ -177,8 +179,43 @@ def test_a_store_of_analyses_across_the_change_of_streams(serve, capsys):
     run(conversion, *flags, "--period 2026-05-11:2026-05-12")
     assert "no longer kept: 2026-05-11T12" in capsys.readouterr().out
     assert np.allclose(everything(Store("datasets/analyses")), as_frames(dataset.drop_isel(time=2)), rtol=2e-5)
-    with pytest.raises(UserError, match=r"no run in 2026-05-01.*--mirror aws"):
+    with pytest.raises(UserError, match=r"no run in 2026-05-01.*--mirror google"):
         run(conversion, *flags, "--period 2026-05-01")
+
+
+def test_several_periods_are_all_fetched_before_the_store_takes_any(serve):
+    dataset, server = weather(12, "2026-06-01"), serve("server", key=lambda path: path.rpartition("/")[2])
+    publish("server", dataset)
+    flags = f"ecmwf --vars msl --grid 32x17 --period 2026-06-01 --period 2026-06-03 --mirror {server.url}"
+    server.faults[run_file(dataset, 1).name] = [503] * 4
+    with pytest.raises(UserError, match="the same command continues"):
+        run(conversion, flags)
+    run(conversion, flags)
+    assert np.array_equal(Store("datasets/analyses").times, hours(dataset.time.values[[0, 1, 2, 3, 8, 9, 10, 11]]))
+
+
+@pytest.mark.parametrize("wait", ["7", "Thu, 01 Jan 2099 00:00:00 GMT"])
+def test_retry_after_is_obeyed(wait, scattered, monkeypatch):
+    (server, fetch), pauses = scattered, []
+    server.faults["grib2"], server.retry_after = [429], wait
+    monkeypatch.setattr(errors, "time", SimpleNamespace(time=time.time, sleep=pauses.append))
+    if wait == "7":
+        fetch()
+        assert pauses == [7]
+    else:
+        with pytest.raises(errors.TryLater, match="asks for a pause"):
+            fetch()
+
+
+def test_an_expired_token_is_renewed(scattered, monkeypatch):
+    from ecmwf.opendata import Client
+
+    (server, fetch), tokens = scattered, []
+    monkeypatch.setattr(Client, "_get_azure_sas_token", lambda *_, **__: tokens.append("sig=1") or "sig=1")
+    monkeypatch.setattr("ecmwf.opendata.Client", partial(Client, use_sas_token=True))  # as for Azure, but on loopback
+    server.faults["grib2"] = [None, 403]
+    fetch()
+    assert len(tokens) == 2
 
 
 def test_a_gfs_analysis_starts_a_forecast(real):
@@ -398,7 +435,11 @@ def test_an_import_is_scored_fine_tuned_and_distilled_with_its_conventions(sampl
     with pytest.raises(UserError, match="trained on 1979-01-01T00:2019-12-31T23"):
         run(evaluate, "run --test 2019 --lead-hours 6")
     run(train, CPU, "--init-from run --rollout 2:2 --steps 1 --lr 0 --out rolled")
-    run(distill, CPU, "--teacher rolled --student-blocks 7 --steps 1 --batch-size 1 --accum 1 --lr 0 --out student")
+    run(
+        distill,
+        CPU,
+        "--teacher rolled --any-season --student-blocks 7 --steps 1 --batch-size 1 --accum 1 --lr 0 --out student",
+    )
     expected = forecast.forecast("run", era5, lead_hours=6)
     for child in "rolled", "student":
         xr.testing.assert_equal(forecast.forecast(child, era5, lead_hours=6), expected)
@@ -413,7 +454,7 @@ def test_an_imports_student_learns_rollouts_from_open_analyses_of_two_seasons(sa
         publish("open", analysis.assign_coords(time=analysis.time + np.timedelta64(days, "D")))
         run(conversion, "ecmwf --period", period, "--mirror", mirror)
     assert len(Store("datasets/analyses").times) == 11
-    flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1"
+    flags = "--teacher run --data datasets/analyses --student-blocks 2 --batch-size 1 --accum 1 --any-season"
     run(distill, CPU, flags, "--steps 2 --out student")
     assert [(row["horizon"], row["skipped"]) for row in log("student")] == [("2", "0"), ("4", "0")]
     settings = distill.student_settings(
@@ -478,7 +519,9 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
     hub.faults["model.safetensors"], stats.faults["era5_240x121_std.nc"] = ["cut"], ["cut"]
     hub.faults["main"], hub.faults[COMMIT] = [503], [503]
     env = dict(HF_ENDPOINT=hub.url, HF_HOME=str(Path("cache").resolve()), HF_HUB_DISABLE_TELEMETRY="1")
-    output = spawn("pretrained.py", "--era5", bucket.url, "--stats", stats.url, env=env).communicate()[0]
+    output = spawn("pretrained.py", "--era5", f"{bucket.url}/{era5.name}", "--stats", stats.url, env=env).communicate()[
+        0
+    ]
     assert output.endswith("saved runs/otter/model.pt\n"), output
     assert model.load("runs/otter").record.source == dict(
         repository="jonasscholz/otter", revision=COMMIT, licence="mit"

@@ -11,11 +11,12 @@ import xarray as xr
 
 import evaluate
 import forecast
+import train
 from formats.places import parse_places
 from model import Forecaster
 from support.errors import UserError
 from support.periods import dates
-from tests.helpers import MSL, T2M, Z, csv_scores, drawn, publish, run, spawn, weather
+from tests.helpers import MSL, T2M, TINY, Z, convert, csv_scores, drawn, publish, run, spawn, weather
 
 THREE = "--at Oslo=59.9,10.7 --out out/{start}.nc --out out/{start}.grib2 --out out/{start}.csv"
 NAMES = [f"2001-01-30T18.{suffix}" for suffix in ("csv", "grib2", "nc")]
@@ -73,8 +74,10 @@ def test_a_cut_is_written_scored_and_drawn(box, longitudes, trained, store, monk
     xr.testing.assert_equal(cut.assign_coords(longitude=cut.longitude % 360), expected)
     grib = cfgrib.open_dataset("b.grib2", indexpath="", filter_by_keys=dict(shortName="msl")).sortby("latitude")
     assert np.allclose(grib.longitude % 360, expected.longitude) and np.allclose(grib.msl, cut[MSL][0], atol=0.1)
-    rows = Path("whole.csv").read_text().splitlines()
-    assert Path("cut.csv").read_text().splitlines() == [x for x in rows if T2M not in x and ",500," not in x]
+    rows, kept = (
+        [x.partition("[")[0] for x in Path(f"{name}.csv").read_text().splitlines()] for name in ("whole", "cut")
+    )
+    assert kept == [x for x in rows if T2M not in x and ",500," not in x]
 
     run(evaluate, "a.nc b.grib2 --out cut --data", store.path)
     run(evaluate, "whole.nc --out whole --region", box, "--data", store.path)
@@ -100,11 +103,13 @@ def test_a_cut_that_leaves_nothing_is_refused(flags, cause, trained, store):
 
 
 @pytest.mark.parametrize("source", ["store", "files", "named"])
-def test_with_nothing_new_no_model_is_needed(source, trained, store, capsys):
+def test_with_nothing_new_no_model_is_loaded(source, trained, store, capsys, monkeypatch):
     inputs = store.path.parent / ("store" if source == "store" else "files")
     flags = inputs, THREE, "--out latest.nc --lead-hours 6", "--start 2001-01-30T18" * (source == "named")
     run(forecast, trained, *flags)
-    run(forecast, "no-such-run", *flags)
+    with monkeypatch.context() as patch:
+        patch.delattr(forecast, "load")
+        run(forecast, trained, *flags)
     assert capsys.readouterr().out.endswith("nothing new: the forecast from 2001-01-30T18 UTC is there already\n")
     Path("out", NAMES[1]).unlink()
     run(forecast, trained, *flags)
@@ -115,9 +120,11 @@ def test_with_nothing_new_no_model_is_needed(source, trained, store, capsys):
 
 
 def test_exit_codes_and_plain_lines(trained, serve):
-    def morning(*more, run=trained):
+    def morning(*more):
         prelude = "import support.errors; support.errors.PAUSES = (0,)"
-        process = spawn("forecast.py", run, "ecmwf --lead-hours 6 --mirror", server.url, THREE, *more, prelude=prelude)
+        process = spawn(
+            "forecast.py", trained, "ecmwf --lead-hours 6 --mirror", server.url, THREE, *more, prelude=prelude
+        )
         lines = process.communicate()[0].splitlines()
         assert len(lines) <= 2 and not any("%|" in line for line in lines)
         return process.returncode, lines[0]
@@ -134,7 +141,7 @@ def test_exit_codes_and_plain_lines(trained, serve):
     assert morning(f"--start {dates(now + 6)}")[0] == 75  # yet to come
     assert morning()[0] == 0 and len(os.listdir("out")) == 3
     server.requests.clear()
-    assert morning(run=Path("gone")) == (0, f"nothing new: the forecast from {dates(now - 6)} UTC is there already")
+    assert morning() == (0, f"nothing new: the forecast from {dates(now - 6)} UTC is there already")
     assert server.requests.keys() == {"index"}
 
 
@@ -191,3 +198,45 @@ def test_a_wrong_lead_is_refused_even_when_there_is_nothing_new(trained, store):
     run(forecast, trained, store.path, "--lead-hours 6 --out {start}.nc")
     with pytest.raises(UserError, match="multiple of 6"):
         run(forecast, trained, store.path, "--lead-hours 5 --out {start}.nc")
+
+
+@pytest.mark.parametrize("suffix", ["nc", "grib2", "csv"])
+def test_only_the_same_forecast_is_nothing_new(suffix, trained, base_run, store, capsys):
+    def is_new(*flags, model=trained):
+        run(forecast, model, store.path, f"--out {{start}}.{suffix}", "--at A=0,0" * (suffix == "csv"), *flags)
+        return "nothing new" not in capsys.readouterr().out
+
+    assert is_new("--lead-hours 6") and is_new("--lead-hours 12")
+    assert not is_new("--lead-hours 12") and not is_new("--lead-hours 6")
+    written = Path(f"2001-01-30T18.{suffix}").read_bytes()
+    with pytest.raises(UserError, match="another model's forecast"):
+        is_new("--lead-hours 12", model=base_run)
+    assert Path(f"2001-01-30T18.{suffix}").read_bytes() == written
+    assert is_new("--lead-hours 6 --vars msl") and is_new("--lead-hours 6")
+    assert is_new("--lead-hours 6", "--at B=1,1" if suffix == "csv" else "--region 0 50 0 50")
+
+
+def test_other_members_are_something_new(ensemble, store):
+    for members in 2, 3:
+        run(forecast, ensemble, store.path, f"--lead-hours 6 --members {members} --out {{start}}.nc")
+        assert xr.load_dataset("2001-01-30T18.nc").sizes["number"] == members
+
+
+def test_a_start_may_have_a_pattern_and_never_replaces_another(trained, store):
+    flags = trained, store.path, "--lead-hours 6 --out {start:%Y/%m%d}.nc --start"
+    for start in "2001-01-28T00", "2001-01-29T00":
+        run(forecast, *flags, start)
+    assert sorted(os.listdir("2001")) == ["0128.nc", "0129.nc"]
+    with pytest.raises(UserError, match=r"is the forecast from 2001-01-29T00.*%H"):
+        run(forecast, *flags, "2001-01-29T12")
+    for name in "{date}.nc", "{start:YYYY}.nc", "{start.nc":
+        with pytest.raises(UserError, match="has braces"):
+            run(forecast, trained, store.path, "--out", name)
+
+
+def test_a_channel_that_is_named_with_its_level_is_written():
+    convert(weather(40).assign(u=lambda x: (x[Z] / 5000).assign_attrs(units="m s-1")))
+    run(train, TINY, "--steps 1 --data store --out run")
+    run(forecast, "run store --lead-hours 6 --vars u z850 --levels 500 --at A=0,0 --out f.csv")
+    rows = csv.DictReader(Path("f.csv").read_text().splitlines())
+    assert [(row["variable"], row["level"]) for row in rows] == [(Z, "850"), ("u_component_of_wind", "500")]

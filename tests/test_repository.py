@@ -171,5 +171,6 @@ def test_out_of_memory_names_only_the_commands_own_flags(script, monkeypatch, ca
 def test_the_lower_bounds_have_what_the_code_uses():
     project = tomllib.loads((HERE / "pyproject.toml").read_text())["project"]
     needs = dict(x.split(">=") for x in project["dependencies"] + project["optional-dependencies"]["hub"] if ">=" in x)
+    assert project["optional-dependencies"]["grib"][-1].endswith(",<0.4")  # we call a private method of that client
     for name, least in dict(numpy=[2, 2], xarray=[2025, 7], safetensors=[0, 7]).items():  # older ones fail tests
         assert [int(part) for part in needs[name].split(".")] >= least

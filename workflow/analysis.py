@@ -1,6 +1,7 @@
 """The frames that a forecast starts from, checked: out of a dataset, files, a store or a server."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -10,15 +11,15 @@ import numpy as np
 import xarray as xr
 
 from data import Store, is_store
-from formats.choosing import keep_names, usable
 from formats.downloads import OpenData, open_source
-from formats.fields import Field, Unusable, canonical
-from formats.frames import Reader, check_orientation, common_times, holes_by_channel
+from formats.fields import Field, Unusable, canonical, keep_names
+from formats.frames import Reader, check_orientation, holes_by_channel
 from model import Forecaster
 from support.errors import UserError, listed
 from support.grids import Grid
 from support.periods import STEP, dates, list_times, parse_start
-from support.variables import Channel
+from support.variables import VARIABLES, Channel
+from workflow.choosing import common_times, usable
 
 Analysis = xr.Dataset | str | Path | Sequence[str | Path]
 Start = str | datetime | np.datetime64 | None
@@ -48,6 +49,27 @@ def specific_humidity(percent: np.ndarray, kelvin: np.ndarray, level: float) -> 
     liquid = ((kelvin - 250.16) / 23).clip(0, 1) ** 2
     vapour = percent.clip(0) / 100 * (liquid * water + (1 - liquid) * ice)  # Pa
     return 0.622 * vapour / (100 * level - 0.378 * vapour)
+
+
+def rounding_step(reader: Reader, channel: Channel, time: int) -> float:
+    """The smallest difference between two values of a file's map, up to 1."""
+    field = next(x for x in reader.uses if channel in x.channels() and time in np.asarray(x.times))
+    values = field.read(np.flatnonzero(field.times == time), [field.channels().index(channel)])
+    return float(np.nanmin(np.diff(np.unique(values)), initial=1))
+
+
+def humidity_from_rounded(
+    model: Forecaster, channel: Channel, percent: np.ndarray, kelvin: np.ndarray, step: float
+) -> np.ndarray:
+    """Specific humidity from a relative one that is rounded to `step` percent.
+
+    In the stratosphere one percent can be more than all of the vapour. So the result and the model's mean are each
+    weighted by how exact they are. Lower down, the mean's weight is tiny.
+    """
+    mean, std = (x[model.channels.index(channel)].item() for x in (model.mean, model.std))
+    rounded = specific_humidity(percent.clip(step / 4), kelvin, channel.level or 0)  # 0 stands for up to half a step
+    variance = specific_humidity(np.array(step), kelvin, channel.level or 0) ** 2 / 12  # of the rounding
+    return (rounded + (mean - rounded) * variance / (variance + std**2)).astype(np.float32)
 
 
 def sources(channel: Channel, held: set[Channel]) -> list[Channel]:
@@ -87,7 +109,10 @@ def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: S
 
     def values(channel: Channel) -> np.ndarray:
         first, *others = (frames[:, wanted.index(source)] for source in needs[channel])
-        return specific_humidity(first, others[0], channel.level or 0) if others else first
+        if not others:
+            return first
+        step = rounding_step(reader, needs[channel][0], times[-1])
+        return humidity_from_rounded(model, channel, first, others[0], step)
 
     return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid)
 
@@ -107,7 +132,14 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
         mean, std = (x[model.channels.index(channel)].item() for x in (model.mean, model.std))
         distance = np.sqrt(np.nanmean((maps - mean) ** 2, (1, 2))).max() / std
         variation = np.nanstd(maps, (1, 2)).min() / std
-        if distance > 6 or (variation < 0.02 and std != 1):  # a channel that was constant in training has std 1
+        farthest, flattest = 6.0, 0.02
+        if ranges := model.record.map_ranges.get(str(channel)):  # maps like those of training must pass
+            low, high, least, most = ranges
+            farthest = max(farthest, 4 * math.sqrt(max(mean - low, high - mean) ** 2 + most) / std)
+            flattest = min(flattest, math.sqrt(least) / std / 2)
+        elif std == 1 or channel.name not in VARIABLES:  # it was constant, or may be such as cloud, which can be absent
+            flattest = 0
+        if distance > farthest or variation < flattest:
             raise UserError(
                 f"{channel} has mean {np.nanmean(maps):.4g} and standard deviation {variation * std:.4g}, "
                 f"but {mean:.4g} and {std:.4g} {channel.units} in training; check that field"

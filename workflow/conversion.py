@@ -9,24 +9,25 @@ formats/ reads the files, and data.py writes the store. Frames that are stored a
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import xarray as xr
 from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store, append, create_store, index_dtype, prefetch
-from formats.choosing import keep_names, leave_out, select, usable
 from formats.downloads import OpenData, open_source
-from formats.fields import Field
-from formats.frames import Reader, common_times, disagree, holes_by_channel, loose_fields, whole_frames
+from formats.fields import Field, canonical, keep_names
+from formats.frames import Reader, disagree, holes_by_channel
 from support.cli import MIRROR, REAL, Parser
 from support.errors import UserError, listed, size_text
-from support.files import atomic, check_disk, locked
+from support.files import atomic, check_disk, check_writable, locked
 from support.grids import Grid
 from support.hardware import memory
 from support.periods import STEP, Period, dates, list_times
 from support.variables import Channel, marked, named_channels
+from workflow.choosing import common_times, leave_out, select, settle_holes, usable, whole_frames
 
 LOOSE_HOURS = "hours.npz"  # hourly totals after the last frame, which the next month's first frame needs
 
@@ -94,12 +95,47 @@ def check_continues(store: Store, grid: Grid, static: dict[Channel, np.ndarray])
             raise UserError(f"{store.path} does not have this {channel}; leave it out with --vars or, {advice}")
 
 
+def check_joins(reader: Reader, end: int, times: np.ndarray) -> None:
+    """Refuse to leave a gap after a store's end only because the next frame's earlier hours are in another file."""
+    for field in reader.uses:
+        skipped = end + STEP not in times and end + 2 * STEP in times
+        if skipped and field.hourly and end + STEP in np.asarray(field.times):
+            raise UserError(f"{dates(end + STEP)} needs the 6 hours of {field.name} before it; add their file")
+
+
+def loose_hours(reader: Reader, after: int) -> dict[str, np.ndarray]:
+    """The hourly totals that follow the frame at `after`, and belong to the next one, by "column time"."""
+    loose: dict[str, np.ndarray] = {}
+    for field in reader.uses:
+        if field.hourly and field.times is not None:
+            steps = np.flatnonzero((after < field.times) & (field.times < after + STEP))
+            loose |= {f"{column} {field.times[step]}": values for step, column, values in reader.maps(field, steps)}
+    return dict(sorted(loose.items()))
+
+
+def loose_fields(loose: Mapping[str, np.ndarray], channels: Sequence[Channel], grid: Grid, source: str) -> list[Field]:
+    """`loose_hours` as fields again."""
+    found = []
+    for key, values in loose.items():
+        column, time = map(int, key.split())
+        variable = ("latitude", "longitude"), values, dict(units=channels[column].units, summed_hours=1)
+        coords = dict(time=dates(time).astype("datetime64[ns]"), latitude=grid.lat, longitude=grid.lon)
+        found += canonical(xr.Dataset({channels[column].name: variable}, coords), source)
+    return usable(found, None)
+
+
+def times_within(reader: Reader, periods: Sequence[Period]) -> np.ndarray:
+    """The times that every channel has, in any of these periods. With none, all of them."""
+    parts = [common_times(reader, period) for period in periods] or [common_times(reader, None)]
+    return np.unique(np.concatenate(parts))
+
+
 def write_store(
     fields: list[Field],
     out: Path,
     names: Sequence[str] | None,
     levels: Sequence[float] | None,
-    period: Period | None,
+    periods: Sequence[Period],
     grid: Grid | None,
 ) -> None:
     """Make, continue or extend the store in a locked folder."""
@@ -112,6 +148,8 @@ def write_store(
             raise UserError(f"the store {out} has {listed(missing)}, which this lacks; for a new one, change --out")
         leave_out([c for c in channels if c not in store.channels], bool(names), f"not in the existing store {out}")
         channels = store.channels
+        for field in fields:  # files in an older layout may not say that it is a total
+            field.summed = field.summed or int(field.name in store.totals)
     grid = Reader(fields, channels + statics, grid).grid  # checks every file's grid and units before any is read
     check_room(out, len(channels), grid, frames=0)
     static = Reader(fields, statics, grid).static() if statics else {}
@@ -121,15 +159,15 @@ def write_store(
         if (out / LOOSE_HOURS).exists():
             fields = fields + loose_fields(np.load(out / LOOSE_HOURS), channels, grid, str(out))
     reader = Reader(fields, channels, grid, holes_by_channel(channels, store.holes) if store else None)
-    times = common_times(reader, period)
-    if period:
+    times = times_within(reader, periods)
+    if periods:
         print(f"the files cover {Period.spanning(times)} of the period")
 
     keep = frames_to_keep(store, finished, reader, times) if store else 0
     last = None  # the time and values of the frame that the new ones follow
     if store and keep:
         last = int(store.times[keep - 1]), store.read(np.array([keep - 1]))[0].numpy()
-        reader.check_joins(last[0], times)
+        check_joins(reader, last[0], times)
         times = times[times > last[0]]
         print(f"{out} has {keep:,} frames, up to {dates(last[0])}; they stay as they are")
     size = check_room(out, len(channels), grid, len(times))
@@ -138,9 +176,10 @@ def write_store(
         download = 4 * len(times) * len(channels) * math.prod(fields[0].grid.shape)
         print(f"the download is about {size_text(download)} before compression", flush=True)
     if not store:
-        reader = reader.settle_holes(times, bool(names))
-        times = common_times(reader, period) if reader.channels != channels else times
-        create_store(out, grid, reader.channels, static, holes=reader.holes)
+        reader = settle_holes(reader, times, bool(names))
+        times = times_within(reader, periods) if reader.channels != channels else times
+        totals = [reader.channels[column].name for column in sorted(reader.totals)]
+        create_store(out, grid, reader.channels, static, holes=reader.holes, totals=totals)
 
     blocks = prefetch(lambda block: (block, *reader.read(block)), reader.blocks(times), ahead=1)
     try:
@@ -154,17 +193,13 @@ def write_store(
         raise
     if not count:
         raise UserError("every frame has NaN in some variable; choose the others with --vars")
-    if loose := reader.loose_hours(Store(out).times[-1]):
+    if loose := loose_hours(reader, Store(out).times[-1]):
         with atomic(out / LOOSE_HOURS) as partial:
             np.savez(partial, allow_pickle=False, **loose)
 
 
 def summary(store: Store) -> str:
-    low, high = np.full(len(store.channels), np.inf), np.full(len(store.channels), -np.inf)
-    for i in range(0, len(store.index), 1024):
-        index = store.index[i : i + 1024]
-        low = np.minimum(low, (index["offset"] - 32767 * index["scale"]).min(0))
-        high = np.maximum(high, (index["offset"] + 32767 * index["scale"]).max(0))
+    low, high = store.extremes(Period.spanning(store.times))
     low, high = np.append(low, store.static.min((1, 2))), np.append(high, store.static.max((1, 2)))
     gaps = np.setdiff1d(np.arange(store.times[0], store.times[-1], STEP), store.times)
     lines = [
@@ -190,22 +225,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--out", type=Path, help=f"the store to make or extend ({DEFAULT_STORE}; for ecmwf, datasets/analyses)")
     add("--vars", nargs="+", metavar="NAME", help="long or short names (Otter's if all are there, else every one)")
     add("--levels", nargs="+", type=REAL, metavar="HPA", help="pressure levels to keep")
-    add("--period", metavar="P", help="such as 2020 or 1979:2019 (everything; for weatherbench2, 1979:2021)")
+    dates_help = "such as 2020 or 1979:2019; may be repeated (everything; for weatherbench2, 1979:2021)"
+    add("--period", action="append", default=[], metavar="P", help=dates_help)
     add("--grid", metavar="LONxLAT", help="regrid conservatively, such as to 240x121 or 64x32")
     add("--mirror", metavar="URL", help=MIRROR)
     args = parser.parse_args(argv)
 
-    inputs, period, grid = args.inputs, args.period and Period.parse(args.period), args.grid and Grid.parse(args.grid)
+    inputs, periods, grid = args.inputs, [*map(Period.parse, args.period)], args.grid and Grid.parse(args.grid)
     out = args.out or Path("datasets/analyses" if inputs == ["ecmwf"] else DEFAULT_STORE)  # they are not ERA5
     if inputs == ["weatherbench2"]:
-        period = period or Period.parse("1979:2021")
+        periods = periods or [Period.parse("1979:2021")]
     elif inputs == ["ecmwf"]:
-        if not period:
+        if not periods:
             raise UserError("`python data.py ecmwf` needs a --period, such as 2026-10-01:2026-10-03")
-        inputs = OpenData(named_channels(args.vars, args.levels), args.mirror).period(period)
+        check_writable(out)
+        server = OpenData(named_channels(args.vars, args.levels), args.mirror)
+        inputs = [file for period in periods for file in server.period(period)]  # all, before the store takes any
         grid = grid or Grid.parse("240x121")
     elif args.mirror:
         raise UserError("--mirror goes with `weatherbench2` or `ecmwf` only")
     with open_source(inputs, grid, args.mirror) as found, locked(out):
-        write_store(usable(found, args.vars), out, args.vars, args.levels, period, grid)
+        write_store(usable(found, args.vars), out, args.vars, args.levels, periods, grid)
     print(summary(Store(out)))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,46 +12,64 @@ from torch import Tensor
 from data import Store
 from formats.files import stem
 from formats.forecast_files import ForecastFiles, holds_forecasts
-from formats.frames import check_values
+from formats.frames import check_values, is_running_total
 from support.errors import UserError, listed
 from support.periods import STEP, dates, spread
-from support.variables import RAIN, Channel, is_accumulated, limits
+from support.variables import RAIN, Channel, limits, shown
 
 if TYPE_CHECKING:
     from evaluate import EvalSet
 
 
 def check_time_axis(files: ForecastFiles, store: Store) -> None:
-    """Where a file does not say if its `time` is the start or the valid time, see which the truth bears out."""
-    guess = max(field.timing.guess for field in files.fields if field.timing)
-    own = [c for c in files.channels() if c in store.channels and not is_accumulated(c.name, c.units)][:1]
-    if not guess or not own or not len(starts := np.intersect1d(files.starts, store.times)):
+    """Refuse a plain `time` if the truth fits the other reading of it better, as the start or as the valid time."""
+    plain = max(field.timing.plain for field in files.fields if field.timing)
+    shared = [channel for channel in store.channels if channel in files.channels()]
+    shared = [channel for channel in shared if channel.name not in store.totals] or shared
+    if not plain or not shared:
         return
-    column, errors = store.channels.index(own[0]), []  # each map's lead, and its error as it is read and otherwise
-    for start in spread(starts, 8).tolist():
-        leads = sorted(files.held[start])[:4]
-        for lead, frame in zip(leads, files.run(start, 0, leads, own, store.grid), strict=True):
-            times = start + STEP * lead * np.array([1, 2 if guess == "valid" else 0])
-            if np.isin(times, store.times).all():
-                truths = np.stack([store.read_map(row, column) for row in np.searchsorted(store.times, times)])
-                square = np.ma.masked_invalid(truths.astype(float) - frame.ravel()) ** 2
-                errors.append([lead, *np.sqrt(square.mean(1)).filled(np.nan)])
-    table = np.reshape(errors, (-1, 3))
-    lead, error, other = table[np.isfinite(table).all(1)].T
-    if not len(lead) or (other < error / 2).mean() <= 0.5:
-        return
-    if guess == "valid":  # no forecast fits later weather better than its own, so these times are starts
-        for field in files.fields:
-            if (when := field.timing) and when.guess == guess:
-                field.timing = replace(when, starts=when.times, times=2 * when.times - when.starts)
-        files.index()
-        return
-    # Persistence fits its start too, but no worse as its lead grows, and it is not padded.
-    if len(lead) < len(table) or other[lead == lead.max()].mean() > 1.2 * other[lead == lead.min()].mean():
+
+    def both_times(start: int, lead: int) -> np.ndarray:
+        """When a map is for, as it is read and by the other reading."""
+        return start + STEP * lead * np.array([1, 2 if plain == "valid" else 0])
+
+    def testable(start: int) -> list[int]:
+        return [lead for lead in sorted(files.held[start])[:4] if np.isin(both_times(start, lead), store.times).all()]
+
+    channels, votes = [shared[i] for i in shown(shared)], []  # from -1, for the other reading, to 1
+    for start in spread(np.array([start for start in files.starts.tolist() if testable(start)]), 8).tolist():
+        for lead, frame in zip(leads := testable(start), files.run(start, 0, leads, channels, store.grid), strict=True):
+            truths = store.read(np.searchsorted(store.times, both_times(start, lead)))[:, store.columns(channels)]
+            own, other = (truths - torch.from_numpy(frame)).square().nanmean((2, 3))
+            votes.append((other - own) / (other + own))
+    if votes and torch.cat(votes).nanmean() < -0.03:  # a forecast with no skill fits neither
+        fault = "a lead after its `time` better than at it, so that may be the start, though it is labelled as valid"
+        if plain == "start":
+            fault = "at its `time` better than a lead later, so that may be the valid time"
         raise UserError(
-            f"{files.path} fits the weather at its `time`, not a lead later, so that may be the valid time; "
-            "rename it valid_time or, if it is the start, init_time"
+            f"{files.path} fits the weather {fault}; rename it valid_time or, if it is the start, init_time"
         )
+
+
+def check_totals(files: ForecastFiles, store: Store) -> None:
+    """Refuse what is read as 6-hour totals, if it grows as a running total does and its differences fit the truth."""
+    for channel in [
+        channel for channel in files.channels() if channel in store.channels and channel.name in store.totals
+    ]:
+        growing, errors = [], np.zeros(2)  # the squared errors as it is read, and differenced
+        for start in spread(files.starts, 8).tolist():
+            leads = np.array([lead for lead in sorted(files.held[start])[:8] if start + STEP * lead in store.times])
+            if len(leads) > 1:
+                maps = np.concatenate([*files.run(start, 0, leads.tolist(), [channel], store.grid)])
+                rows, column = np.searchsorted(store.times, start + STEP * leads[1:]), store.channels.index(channel)
+                truths = np.reshape([store.read_map(row, column) for row in rows], maps[1:].shape)
+                errors += np.nansum((np.stack([maps[1:], np.diff(maps, axis=0)]) - truths) ** 2, (1, 2, 3))
+                growing += [is_running_total(maps, 1)] if np.nansum(abs(maps)) else []
+        if growing and all(growing) and errors[1] < errors[0] / 2:
+            raise UserError(
+                f"{files.path}: {channel.name} fits the truth as a running total, but is not labelled as one; "
+                "difference it into 6-hour totals, or give it CF's time bounds and a name with no hours"
+            )
 
 
 class FileForecasts:
@@ -70,14 +87,15 @@ class FileForecasts:
         self.wild: dict[int, tuple[int, Channel]] = {}  # by start: where a run first leaves the physical range
 
     def match(self, store: Store) -> np.ndarray:
-        self.files.adopt(store.channels)
+        self.files.adopt(store.channels, store.totals)
         names, covered = {channel.name for channel in store.channels}, np.zeros(store.grid.shape, bool)
         for grid in {x.grid.describe(): x.grid for x in self.files.fields if x.name in names}.values():
             if np.greater(grid.spacing, np.multiply(store.grid.spacing, 1.05)).any():
                 raise UserError(f"{self.path} is on {grid}, coarser than {store.grid}; give data.py a coarser --grid")
             covered |= store.grid.covered_by(grid)
-        check_time_axis(self.files, store)
-        self.leads = self.files.held
+        if not self.files.ours:
+            check_time_axis(self.files, store)
+            check_totals(self.files, store)
         return covered
 
     def left_out(self, store: Store) -> dict[Channel, str]:
@@ -90,6 +108,7 @@ class FileForecasts:
             elif 0 < self.maps_read == len(self.lacking[channel]):
                 is_total = any(field.summed for field in self.files.fields if field.name == channel.name)
                 fault = fault or ("gives no totals over 6 hours" if is_total else "has no values")
+                fault += ", in one member or more" * (self.members > 1)
                 reasons[channel] = f"in {self.name} it {fault}"
         return reasons
 
