@@ -288,12 +288,19 @@ def summed_hours(key: str, name: str, attrs: dict[Any, Any], bounded: Any, forec
     method = "".join(re.findall(r"(?:time|period|step|timedelta): *(?:\w+: *)*(sum|point)", methods)[:1])
     marked = "summed_hours" in attrs or attrs.get("GRIB_stepType") == "accum" or method == "sum"
     six = re.search(r"(_6hr|^tp06|^tp6h)$", key.lower())
-    if not (marked or six or name == RAIN):  # only its name and its units are left to tell
+
+    # Is it a total? One such as total_precipitation_24hr is a variable of its own, and is taken as it is.
+    if not six and name != RAIN and re.search(r"_\d+hr$", key.lower()):
+        return 0, ""
+    if not (marked or six):
+        if name == RAIN and method == "point":
+            return 0, "is a total by its name, and a snapshot by its cell_methods; mend one of them"
+        if not (method or units or forecast or name == RAIN) and is_accumulated(name, None):
+            return 0, "has no units, so may be ERA5's total or a snapshot; give it units or cell_methods"
         if method == "point" or not (is_accumulated(name, units) or is_accumulated(title, units)):
-            unclear = not (method or units or forecast) and is_accumulated(name, None)
-            return 0, "has no units, so may be ERA5's total or a snapshot; give it units or cell_methods" * unclear
-    elif method == "point" and not (marked or six):
-        return 0, "is a total by its name, and a snapshot by its cell_methods; mend one of them"
+            return 0, ""
+
+    # Over how long? Bounds that do not end at their times are for other variables, unless this one is marked as a sum.
     in_title = re.search(r"\b(\d+)[ -]?(hr|hour)", title)
     hours = attrs.get("summed_hours") or (STEP if six else int(in_title[1]) if in_title else None)
     lengths = np.setdiff1d([] if bounded is None or "summed_hours" in attrs else bounded, [0])
@@ -301,9 +308,9 @@ def summed_hours(key: str, name: str, attrs: dict[Any, Any], bounded: Any, forec
         if np.isnan(lengths).any() or (hours and (lengths != hours).any()):
             return 0, "has time bounds that do not end at its times, or differ from its name's hours; mend them"
         hours = BOUNDED if forecast else lengths.item() if len(lengths) == 1 else UNSAID
-    hours = hours or (UNSAID if forecast else 1)  # ERA5's are hourly
-    usable = forecast or hours in (1, STEP)
-    return hours, "" if usable else "is not a total over 1 or 6 hours; difference a running total first"
+    if not forecast and hours not in (None, 1, STEP):
+        return 0, "is not a total over 1 or 6 hours; difference a running total first"
+    return hours or (UNSAID if forecast else 1), ""  # ERA5's are hourly
 
 
 def ordered_grid(lat: np.ndarray, lon: np.ndarray, source: str, forecast: bool) -> tuple[Grid, dict[Any, Any]]:

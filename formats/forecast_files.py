@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -112,9 +113,10 @@ class ForecastFiles:
         """Among several members, a forecast with no label is refused, and a member with no values is left out."""
 
         def has_values(label: str) -> bool:
-            parts = (part for start, fields in self.by_start.items() for x in fields for part in x.runs(start, label))
-            steps = ((x.array, i) for x in parts for i in np.flatnonzero(np.asarray(x.times) >= 0))
-            return any(np.isfinite(x.isel(time=i, missing_dims="ignore").values).any() for x, i in steps)
+            starts = (start for start, own in self.labels.items() if label in own)
+            parts = (part for start in starts for field in self.by_start[start] for part in field.runs(start, label))
+            steps = ((replace(x, units=""), step) for x in parts for step in np.argwhere(np.asarray(x.times) >= 0))
+            return any(np.isfinite(x.read(step, [*range(len(x.levels))])).any() for x, step in steps)
 
         for own in self.labels.values():
             if NO_MEMBER in own and len(own) > 2:

@@ -92,7 +92,8 @@ def duration(lead: xr.DataArray, source: str) -> xr.Variable:
 
 def spans(dataset: xr.Dataset, time: xr.DataArray, source: str) -> xr.Variable | None:
     """The hours between CF's bounds of a valid time or a lead; NaN where they do not end at it."""
-    if (name := time.attrs.get("bounds")) not in dataset.variables:
+    name = time.attrs.get("bounds")
+    if name not in dataset.variables or (dataset[name].dtype.kind == "M") != (time.dtype.kind == "M"):
         return None
     bounds = dataset[name].assign_attrs(time.attrs | dataset[name].attrs).rename(time.name)
     edges, end = (x.variable if x.dtype.kind == "M" else duration(x, source) for x in (bounds, time))

@@ -41,9 +41,9 @@ def test_the_advice_after_out_of_memory_can_be_followed(store, monkeypatch):
     flags = TINY, CPU, "--batch-size 4 --dropout 0 --drop-path 0 --steps 6 --data", store.path
     run(train, *flags, "--out whole")
     stopped(monkeypatch, train, *flags, "--out run")
+    run(train, CPU, "--resume --out run --batch-size 1 --accum 4")
     with pytest.raises(UserError, match="4 samples a step"):
         run(train, CPU, "--resume --out run --batch-size 2")
-    run(train, CPU, "--resume --out run --batch-size 1 --accum 4")
     losses = [[float(row["loss"]) for row in log(name)] for name in ("run", "whole")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 

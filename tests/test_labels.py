@@ -135,6 +135,7 @@ def hourly(name, **attrs):
         ("sf", dict(units="m2 s-1")),
         ("cp", dict(units="J kg-1 K-1")),
         ("e", dict(units="m", cell_methods="time: point")),
+        ("total_precipitation_24hr", dict(units="m", long_name="Total precipitation")),
         ("heat_content", dict(units="J m-2")),
     ],
 )
@@ -273,11 +274,11 @@ def test_members_that_share_their_numbers_are_told_to_be_renumbered(score):
         score([three_members(), three_members() + 5])
 
 
-@pytest.mark.parametrize("place", [0, 3])
-def test_an_empty_member_is_left_out_and_named(place, score, capsys):
+@pytest.mark.parametrize(("place", "fill"), [(0, np.nan), (3, np.nan), (3, 9.96921e36)])  # netCDF's, if never written
+def test_an_empty_member_is_left_out_and_named(place, fill, score, capsys):
     numbers = [1, 2, 3]
     numbers.insert(place, 9)
-    scores = score(three_members().reindex(number=numbers))
+    scores = score(three_members().reindex(number=numbers, fill_value=fill))
     assert_known(scores, ["msl"])
     assert scores.members == 3 and "left out member 9, which has no values" in capsys.readouterr().out
 

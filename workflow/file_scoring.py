@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def check_time_axis(files: ForecastFiles, store: Store) -> None:
     """Refuse a plain `time` if the truth fits the other reading of it better, as the start or as the valid time."""
     plain = max(field.timing.plain for field in files.fields if field.timing)
-    shared = [channel for channel in store.channels if channel in files.channels()]
+    shared = [channel for channel in files.channels() if channel in store.channels]
     shared = [channel for channel in shared if channel.name not in store.totals] or shared
     if not plain or not shared:
         return
@@ -58,7 +58,7 @@ def check_totals(files: ForecastFiles, store: Store) -> None:
     ]:
         growing, errors = [], np.zeros(2)  # the squared errors as it is read, and differenced
         for start in spread(files.starts, 8).tolist():
-            leads = np.array([lead for lead in sorted(files.held[start])[:8] if start + STEP * lead in store.times])
+            leads = np.array([lead for lead in sorted(files.held[start])[:4] if start + STEP * lead in store.times])
             if len(leads) > 1:
                 maps = np.concatenate([*files.run(start, 0, leads.tolist(), [channel], store.grid)])
                 rows, column = np.searchsorted(store.times, start + STEP * leads[1:]), store.channels.index(channel)
@@ -93,8 +93,8 @@ class FileForecasts:
             if np.greater(grid.spacing, np.multiply(store.grid.spacing, 1.05)).any():
                 raise UserError(f"{self.path} is on {grid}, coarser than {store.grid}; give data.py a coarser --grid")
             covered |= store.grid.covered_by(grid)
+        check_time_axis(self.files, store)
         if not self.files.ours:
-            check_time_axis(self.files, store)
             check_totals(self.files, store)
         return covered
 

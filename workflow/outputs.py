@@ -18,7 +18,7 @@ from support.periods import dates
 from support.record import read_checkpoint
 from support.variables import Channel
 
-START = r"\{start(?::(%[^{}]+))?\}"  # in a name; it may have a pattern for strftime
+START = r"\{start(?::([^{}]*%[^{}]+))?\}"  # in a name; it may have a pattern for strftime
 
 
 def kind_of(out: Path) -> str:
