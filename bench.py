@@ -33,6 +33,7 @@ from data import Store, append, create_store
 from evaluate import TEN_DAYS, pass_flops, pass_seconds
 from model import Forecaster, attend
 from support import cli
+from support.files import is_writable
 from support.grids import Grid
 from support.hardware import Dropout, pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
 from support.periods import STEP
@@ -186,7 +187,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     sides = dict(baseline=replace(settings, frames=1)) if settings.baseline else {}
     sides["nanoOtter"] = settings
     turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:  # the system's may be in memory
+    disk = "." if is_writable(Path()) else None  # the system's folder may be in memory
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=disk) as folder:
         store = random_store(Path(folder), Grid.parse(settings.grid))
         for repeat, side in tqdm(list(itertools.product(range(settings.repeats), sides)), "bench", disable=None):
             turns[side].append(turn(store, sides[side], side == "baseline", settings.seed + repeat))
