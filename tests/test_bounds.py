@@ -46,7 +46,7 @@ def test_constants_stay_and_bounds_hold(flags):
 def test_a_constant_channel_is_learnt_once_it_changes():
     convert(clouds())
     run(train, TINY, CPU, "--steps 3 --data store --out run")
-    convert(icy := clouds().assign(ciwc=lambda x: x.clwc / 10), name="icy")
+    convert(icy := clouds().assign(ciwc=lambda x: x.clwc.copy(data=x.clwc / 10)), name="icy")
     run(train, CPU, "--init-from run --data icy --steps 10 --lr 1e-2 --out child")
     change = abs(forecast.forecast("child", icy, lead_hours=6).ciwc.squeeze() - icy.ciwc[-1])
     assert 0 < change.max() < 10 * icy.ciwc.max()
@@ -92,9 +92,10 @@ def test_the_authors_pole_mask_is_skipped_with_one_row_of_windows():
     assert torch.equal(step_once(masked, past), step_once(plain, past))
 
 
-def test_relative_humidity_in_whole_percent_leaves_the_stratosphere_its_vapour():
+@pytest.mark.parametrize("aloft", [218, 245])  # kelvin; at the second, every point has 0%
+def test_relative_humidity_in_whole_percent_leaves_the_stratosphere_its_vapour(aloft):
     wave = (weather(40)[MSL].expand_dims(level=[50, 850], axis=1) - 101000) / 1200
-    kelvin = (xr.DataArray([218, 285], dims="level") + 9 * wave).transpose(*wave.dims).assign_attrs(units="K")
+    kelvin = (xr.DataArray([aloft, 285], dims="level") + 9 * wave).transpose(*wave.dims).assign_attrs(units="K")
     q = (xr.DataArray([2.8e-6, 3e-3], dims="level") * (1 + wave / 10)).transpose(*wave.dims).assign_attrs(units="kg/kg")
     over_ice = np.exp(9.550426 - 5723.265 / kelvin + 3.53068 * np.log(kelvin) - 0.00728332 * kelvin)  # Murphy and Koop
     over_water = 611.2 * np.exp(17.67 * (kelvin - 273.15) / (kelvin - 29.65))  # Bolton

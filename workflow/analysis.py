@@ -29,6 +29,7 @@ class Initial(NamedTuple):
     frames: np.ndarray  # (T, C, H, W)
     time: int  # of the last one
     grid: Grid  # the model's, with the analysis's own coordinates if it is on that
+    derived: Sequence[Channel] = ()  # worked out from other channels
 
 
 def history_times(model: Forecaster, held: np.ndarray, start: Start) -> np.ndarray:
@@ -114,7 +115,7 @@ def from_files(model: Forecaster, contents: Sequence[Field | Unusable], start: S
         step = rounding_step(reader, needs[channel][0], times[-1])
         return humidity_from_rounded(model, channel, first, others[0], step)
 
-    return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid)
+    return Initial(np.stack([values(channel) for channel in model.inputs], 1), int(times[-1]), reader.grid, derived)
 
 
 def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
@@ -125,7 +126,7 @@ def from_store(model: Forecaster, store: Store, start: Start) -> Initial:
     return Initial(frames.numpy(), int(times[-1]), store.grid)
 
 
-def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
+def check_familiar(model: Forecaster, frames: np.ndarray, derived: Sequence[Channel]) -> None:
     """Refuse inputs far from the training data, as wrong units or an empty field make them."""
     for channel, maps in zip(model.inputs, frames.swapaxes(0, 1), strict=True):
         maps = maps.astype(np.float64)
@@ -139,7 +140,7 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
             flattest = min(flattest, math.sqrt(least) / std / 2)
         elif std == 1 or channel.name not in VARIABLES:  # it was constant, or may be such as cloud, which can be absent
             flattest = 0
-        if distance > farthest or variation < flattest:
+        if distance > farthest or (variation < flattest and channel not in derived):  # that may be the mean alone
             raise UserError(
                 f"{channel} has mean {np.nanmean(maps):.4g} and standard deviation {variation * std:.4g}, "
                 f"but {mean:.4g} and {std:.4g} {channel.units} in training; check that field"
@@ -149,7 +150,7 @@ def check_familiar(model: Forecaster, frames: np.ndarray) -> None:
 def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: str | None = None) -> Initial:
     """The model's history, checked."""
     if isinstance(analysis, xr.Dataset):
-        frames, time, grid = from_files(model, canonical(analysis.copy(), "the analysis"), start)
+        initial = from_files(model, canonical(analysis.copy(), "the analysis"), start)
     else:
         paths = [analysis] if isinstance(analysis, str | Path) else list(analysis)
         if paths == ["ecmwf"]:
@@ -159,11 +160,12 @@ def initial_frames(model: Forecaster, analysis: Analysis, start: Start, mirror: 
         elif paths == ["weatherbench2"] and start is None:
             raise UserError("a forecast from weatherbench2 needs a --start, such as 2020-07-01T00")
         if len(paths) == 1 and is_store(paths[0]):
-            frames, time, grid = from_store(model, Store(paths[0]), start)
+            initial = from_store(model, Store(paths[0]), start)
         else:
             with open_source(paths, model.grid, mirror) as found:
-                frames, time, grid = from_files(model, found, start)
-    check_familiar(model, frames)
+                initial = from_files(model, found, start)
+    frames, time, grid, derived = initial
+    check_familiar(model, frames, derived)
     for i in range(1, len(frames)):
         check_orientation(frames[i - 1], frames[i], model.inputs, time - STEP * (len(frames) - 1 - i))
     whole = np.zeros((len(frames), len(model.channels), *model.grid.shape), np.float32)  # the rest is never seen
