@@ -213,8 +213,9 @@ def identity(teacher: Forecaster) -> list[float | str]:
 
 SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples of the run,
 MOST_BYTES = 100e9  # up to this much,
-WORTHWHILE = 2  # and only if that is this many times what the store has,
-LONG_STORE = 2 * 365 * 24 // STEP  # and the store has fewer frames than this
+WORTHWHILE = 2  # and only if that is this many times what the store has
+LONG_STORE = 180 * 24 // STEP  # samples. With more, real frames alone teach better,
+MOST_EPOCHS = 64  # unless the run would see each of them more often than this
 SEASON = 14 * 24  # hours: states further apart are not mixed
 BLOWN_UP = 20  # standard deviations: a trajectory is dropped if a channel's largest anomaly grows by more
 ATTEMPTS = 10  # at a trajectory that does not blow up
@@ -257,8 +258,10 @@ def default_generated_frames(student: Forecaster, store: Store, settings: Settin
     real = len(store.find_samples(student.record.periods.train, student.history, settings.longest))
     steps = trajectory_steps(settings)
     room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
-    frames = math.ceil(min(student.record.steps * settings.samples_per_step / SAMPLES_PER_FRAME, room))
-    return frames if WORTHWHILE * real < frames and real < LONG_STORE else 0
+    samples = student.record.steps * settings.samples_per_step
+    frames = math.ceil(min(samples / SAMPLES_PER_FRAME, room))
+    is_short = real < LONG_STORE or samples > MOST_EPOCHS * real
+    return frames if is_short and frames > WORTHWHILE * real else 0
 
 
 def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.Generator) -> tuple[Tensor, int]:

@@ -73,14 +73,17 @@ def test_a_fortnight_serves_a_teacher_of_one_winter(first):
     assert read_record("student").finished and not read_record("student").lost_seasons
 
 
-def test_ten_years_are_no_short_store(monkeypatch):
-    convert(weather(14610, grid=Grid.regular(8, 5))[[MSL]])
+@pytest.mark.parametrize(
+    ("years", "epochs", "is_short"), [(10, 12, False), (1, 12, False), (1, 99, True), (0.2, 12, True)]
+)
+def test_which_stores_are_short(years, epochs, is_short, monkeypatch):
+    convert(weather(int(1461 * years), grid=Grid.regular(8, 5))[[MSL]])
     run(train, TINY, CPU, "--steps 1 --data store --out teacher")
     seen = []
-    monkeypatch.setattr(distill, "teach", lambda *args: seen.append(args[-1].made_frames) or 1 / 0)
+    monkeypatch.setattr(distill, "teach", lambda *args: seen.append(args[-1].made_frames > 0) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        run(distill, CPU, "--student-blocks 2 --epochs 12 --teacher teacher")
-    assert seen == [0]
+        run(distill, CPU, f"--student-blocks 2 --epochs {epochs} --teacher teacher")
+    assert seen == [is_short]
 
 
 def test_a_student_with_generated_frames_sees_every_real_sample(trained, monkeypatch):
