@@ -43,6 +43,17 @@ def test_constants_stay_and_bounds_hold(flags):
         assert made.divergence.min() < -0.5
 
 
+def test_an_earlier_releases_constant_channel_stays_too():
+    convert(clouds())
+    run(train, TINY, CPU, "--steps 3 --data store --out run")
+    saved = torch.load("run/model.pt")
+    del saved["probe"], saved["design"]["unchanging"]
+    assert saved["channels"][1]["name"] == "ciwc" and saved["weights"]["change"][1] == 1  # as 0.3.0 has it
+    torch.save(saved, "run/model.pt")
+    made = forecast.forecast("run", "store", lead_hours=12)
+    assert not made.ciwc.any() and made.clwc.diff("prediction_timedelta").any()
+
+
 def test_a_constant_channel_is_learnt_once_it_changes():
     convert(clouds())
     run(train, TINY, CPU, "--steps 3 --data store --out run")

@@ -181,6 +181,10 @@ def test_no_home_folder_and_no_users_name_is_written(trained, store, tmp_path, m
     assert names == {"base-1", "base-2", "otter", "model"}
     run(forecast, home / "otter.pt", store.path, "--lead-hours 6 --at A=0,0 --out f.csv")
     assert ",otter," in Path("f.csv").read_text() and "maria" not in Path("f.csv").read_text()
+    shutil.rmtree(home)
+    run(forecast, trained, store.path, "--start 2001-01-28 --lead-hours 6 --out", home / "f.nc")
+    run(evaluate, home, "--data", store.path)
+    assert "maria" not in Path("scores/scores.csv").read_text()
 
 
 # ---- Cards

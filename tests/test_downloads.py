@@ -519,9 +519,7 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
     hub.faults["model.safetensors"], stats.faults["era5_240x121_std.nc"] = ["cut"], ["cut"]
     hub.faults["main"], hub.faults[COMMIT] = [503], [503]
     env = dict(HF_ENDPOINT=hub.url, HF_HOME=str(Path("cache").resolve()), HF_HUB_DISABLE_TELEMETRY="1")
-    output = spawn("pretrained.py", "--era5", f"{bucket.url}/{era5.name}", "--stats", stats.url, env=env).communicate()[
-        0
-    ]
+    output = spawn("pretrained.py", f"--era5 {bucket.url}/{era5.name} --stats {stats.url}", env=env).communicate()[0]
     assert output.endswith("saved runs/otter/model.pt\n"), output
     assert model.load("runs/otter").record.source == dict(
         repository="jonasscholz/otter", revision=COMMIT, licence="mit"
@@ -539,5 +537,5 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
 
     analysis.assign_coords(time=analysis.time - np.timedelta64(366, "D")).to_netcdf("2019.nc")
     run(conversion, "2019.nc")
-    run(distill, CPU, "--student-blocks 6 --steps 1 --batch-size 1 --accum 1 --out student")
+    run(distill, CPU, "--student-blocks 6 --any-season --steps 1 --batch-size 1 --accum 1 --out student")
     assert model.load("student").design.published

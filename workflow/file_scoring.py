@@ -15,6 +15,7 @@ from formats.forecast_files import ForecastFiles, holds_forecasts
 from formats.frames import check_values, is_running_total
 from support.errors import UserError, listed
 from support.periods import STEP, dates, spread
+from support.record import public_name
 from support.variables import RAIN, Channel, limits, shown
 
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ class FileForecasts:
     def __init__(self, path: Path) -> None:
         if not holds_forecasts(path):
             raise UserError(f"{path} is neither a run nor a forecast; name a run folder, or a forecast's files")
-        self.files, self.path, self.name = ForecastFiles(path), path, stem(path)
+        self.files, self.path = ForecastFiles(path), path
+        self.name = public_name(path.resolve().parent / stem(path), "forecasts")
         self.members, self.trained_on = self.files.members, self.files.trained_on
         self.leads: Mapping[int, set[int]] | None = self.files.held
         self.maps_read = 0  # of each channel

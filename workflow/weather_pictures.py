@@ -13,6 +13,7 @@ from formats.places import read_values
 from support.errors import UserError, listed
 from support.grids import Box
 from support.periods import STEP, dates, list_times, parse_start
+from support.record import public_name
 from support.variables import RAIN, SYNTHETIC, Channel, labels, marked
 from workflow import drawing
 
@@ -38,7 +39,7 @@ class WeatherMaps:
         self.steps = [self.hours.index(lead)] if lead else np.unique(np.linspace(0, len(self.hours) - 1, 3).astype(int))
         self.valid, self.members = dates(start + np.array(self.hours)), files.members if files.members > 1 else 0
         self.earth = files.attrs.get("synthetic") != "1"
-        name = files.attrs.get("model", "Forecast") if files.ours else files.path.resolve().name
+        name = files.attrs.get("model", "Forecast") if files.ours else public_name(files.path.resolve(), "Forecast")
         self.heading = marked(f"{name}, from {drawing.title_time(dates(start))}", not self.earth)
         if "ECMWF" in files.attrs.get("attribution", ""):
             self.heading += CREDIT
