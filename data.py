@@ -158,9 +158,13 @@ class Store:
         return self.index["mean"][rows], self.index["variance"][rows] / share
 
     def extremes(self, period: Period) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's lowest and highest value."""
-        middle, scale = (self.index[name][self.rows(period)] for name in ("offset", "scale"))
-        return (middle - 32767 * scale).min(0), (middle + 32767 * scale).max(0)
+        """Each channel's lowest and highest value. The index is read in blocks, so that memory stays small."""
+        rows, lows, highs = self.rows(period), [], []
+        for i in range(0, len(rows), 1024):
+            index = self.index[rows[i : i + 1024]]
+            lows.append((index["offset"] - 32767 * index["scale"]).min(0))
+            highs.append((index["offset"] + 32767 * index["scale"]).max(0))
+        return np.min(lows, 0), np.max(highs, 0)
 
     def unchanging(self, period: Period) -> list[Channel]:
         """The channels whose map is the same at every time: by all of their moments, and then by some maps."""

@@ -344,8 +344,10 @@ ONE_SEASON = 155  # days, for a long winter
 
 def known_days(record: Record) -> np.ndarray:
     """The days of the year that a model learnt from. An import, or a model from before 0.4.0, has only its periods."""
+    if record.days:
+        return np.array(record.days)
     times = np.concatenate([np.arange(period.first, period.last + 1, STEP) for period in record.trained_on])
-    return np.unique(record.days or day_of_year(times))
+    return np.unique(day_of_year(times))
 
 
 def out_of_reach(days: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -368,9 +370,10 @@ def missing_seasons(parent: Forecaster, store: Store, train: Period) -> np.ndarr
     """The parent's days of the year that this training period does not reach."""
     record, days = parent.record, known_days(parent.record)
     missing = out_of_reach(days, days_in(store, train))
+    if not len(missing) or (len(days) <= ONE_SEASON and 2 * len(missing) <= len(days)):
+        return missing[:0]  # any part of one winter serves for the rest
     same_frames = record.trained_on == [train] and record.fingerprint and store.holds(train, record.fingerprint)
-    one_winter = len(days) <= ONE_SEASON and 2 * len(missing) <= len(days)  # any part of it serves for the rest
-    return missing[:0] if same_frames or one_winter else missing
+    return missing[:0] if same_frames else missing
 
 
 def reach_last_season(parent: Forecaster, store: Store, train: Period, val: Period | None) -> Period | None:
@@ -426,6 +429,7 @@ def build(
     if len(inherited) < len(model.channels + model.statics):
         set_statistics(model, store, periods.train)
 
+    days = days_in(store, periods.train)
     model.record = record = Record(
         store=str(store.path.resolve()),
         fingerprint=store.fingerprint(store.rows(periods.train)),
@@ -435,7 +439,7 @@ def build(
         settings=settings.recorded(),
         pretraining=settings.recorded() | dict(steps=steps),
         steps=steps,
-        days=days_in(store, periods.train).tolist(),
+        days=days.tolist(),
         map_ranges=map_ranges(store, periods.train, parent),
     )
     if parent:
@@ -443,10 +447,10 @@ def build(
         record.trained_on, record.held_out = [*old.trained_on, periods.train], old.test_periods
         record.pretraining, record.earlier_seconds = old.pretraining, old.earlier_seconds + old.seconds
         record.student, record.source = old.student, old.source
-        record.lost_seasons = relearns and loses_seasons(parent, store, periods.train, settings.any_season)
-        if not record.lost_seasons:
-            record.days = np.union1d(known_days(old), days_in(store, periods.train)).tolist()
-            record.lost_seasons = old.lost_seasons
+        if relearns and loses_seasons(parent, store, periods.train, settings.any_season):
+            record.lost_seasons = True
+        else:
+            record.days, record.lost_seasons = np.union1d(known_days(old), days).tolist(), old.lost_seasons
     Loss(model, settings.loss, settings.loss_weights, settings.region)  # these two refuse a wrong flag before any work
     validation_rows(model, store, settings)
     return model

@@ -111,7 +111,8 @@ class OpenData:
         try:
             self.client = Client((self.mirror or "ecmwf").rstrip("/"), maximum_retries=1)  # `attempt` tries again
         except OSError as error:  # Azure's is asked for a token
-            raise TryLater(f"cannot reach {self.mirror} ({first_line(error)}); try later, or another") from error
+            advice = "try later, or another --mirror"
+            raise TryLater(f"cannot reach {self.mirror} ({first_line(error)}); {advice}") from error
         except ValueError:
             raise UserError(f"--mirror {self.mirror} is not ecmwf, google, azure, aws or a URL") from None
         send = self.client.session.request

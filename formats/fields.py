@@ -237,6 +237,9 @@ def canonical(
         if why:
             found.append(Unusable(source, str(key), name, why))
             continue
+        levels: list[float | None] = [None]
+        if on_levels:
+            levels = pressures(vertical["level"], vertical["level"] is small.get("plev"), source)
         for version in range(expver.size) if versions in array.dims else [None]:
             preliminary = era5t[version] if version is not None else era5t & (versions is None)
             field = Field(
@@ -245,9 +248,7 @@ def canonical(
                 name=name,
                 array=array if version is None else array.isel({versions: version}),
                 grid=grid,
-                levels=pressures(vertical["level"], vertical["level"] is small.get("plev"), source)
-                if on_levels
-                else [None],
+                levels=levels,
                 times=None if timeless or kind == "static" else times,
                 preliminary=np.resize(preliminary, array.sizes.get("time", 1)),
                 summed=summed,

@@ -22,10 +22,9 @@ if TYPE_CHECKING:
     from evaluate import EvalSet
 
 
-def check_time_axis(files: ForecastFiles, store: Store) -> None:
+def check_time_axis(files: ForecastFiles, store: Store, shared: list[Channel]) -> None:
     """Refuse a plain `time` if the truth fits the other reading of it better, as the start or as the valid time."""
     plain = max(field.timing.plain for field in files.fields if field.timing)
-    shared = [channel for channel in files.channels() if channel in store.channels]
     shared = [channel for channel in shared if channel.name not in store.totals] or shared
     if not plain or not shared:
         return
@@ -52,11 +51,9 @@ def check_time_axis(files: ForecastFiles, store: Store) -> None:
         )
 
 
-def check_totals(files: ForecastFiles, store: Store) -> None:
+def check_totals(files: ForecastFiles, store: Store, shared: list[Channel]) -> None:
     """Refuse what is read as 6-hour totals, if it grows as a running total does and its differences fit the truth."""
-    for channel in [
-        channel for channel in files.channels() if channel in store.channels and channel.name in store.totals
-    ]:
+    for channel in [channel for channel in shared if channel.name in store.totals]:
         growing, errors = [], np.zeros(2)  # the squared errors as it is read, and differenced
         for start in spread(files.starts, 8).tolist():
             leads = np.array([lead for lead in sorted(files.held[start])[:4] if start + STEP * lead in store.times])
@@ -95,9 +92,10 @@ class FileForecasts:
             if np.greater(grid.spacing, np.multiply(store.grid.spacing, 1.05)).any():
                 raise UserError(f"{self.path} is on {grid}, coarser than {store.grid}; give data.py a coarser --grid")
             covered |= store.grid.covered_by(grid)
-        check_time_axis(self.files, store)
+        shared = [channel for channel in self.files.channels() if channel in store.channels]
+        check_time_axis(self.files, store, shared)
         if not self.files.ours:
-            check_totals(self.files, store)
+            check_totals(self.files, store, shared)
         return covered
 
     def left_out(self, store: Store) -> dict[Channel, str]:

@@ -60,30 +60,32 @@ class Outputs:
         flags = args.members, args.seed, sorted(args.vars or ()), sorted(args.levels or ()), args.inputs == ["ecmwf"]
         return hashlib.sha256(repr((flags, where)).encode()).hexdigest()[:8]
 
-    def is_there(self, out: Path, start: int) -> bool:
-        """Whether a file has this model's forecast from this start, as it is asked for or longer."""
-        said = (origin(file) if (file := named(out, start)).is_file() else None) or {}
+    def answers(self, said: dict[str, str], out: Path, start: int) -> bool:
+        """Whether a file's `origin` is this model's forecast from this start, as it is asked for or longer."""
         request = re.fullmatch(rf"{dates(start)} (\d+)h {self.options(out)}", said.get("request", ""))
         return bool(request and int(request[1]) >= self.args.lead_hours and said["checkpoint"] == self.checkpoint)
 
     def are_there(self, start: int) -> bool:
         """Whether some of the names have {start}, and nothing is new under any of those."""
-        return bool(self.dated) and all(self.is_there(out, start) for out in self.dated)
+        files = {out: named(out, start) for out in self.dated}
+        there = (file.is_file() and self.answers(origin(file) or {}, out, start) for out, file in files.items())
+        return bool(files) and all(there)
 
     def requests(self, start: int) -> dict[Path, str]:
         """The files to write, each with its request. A name with {start} never loses another model's or start's."""
         files = {}
         for out in self.outs:
-            if (file := named(out, start)).exists():
-                if not self.args.out or (said := origin(file)) is None:
+            file, said = named(out, start), dict[str, str]()
+            if file.exists():
+                if not self.args.out or (found := origin(file)) is None:
                     raise UserError(f"{file} exists already; give an --out that is new, or is an earlier forecast")
-                if out in self.dated and said.get("checkpoint", self.checkpoint) != self.checkpoint:
-                    raise UserError(f"{file} is another model's forecast; give each model its own --out, or move it")
-                if out in self.dated and (other := said.get("request", "")[:13]) not in ("", str(dates(start))):
-                    raise UserError(f"{file} is the forecast from {other}; put the whole date and %H in its --out")
-                if out in self.dated and self.is_there(out, start):
-                    continue
-            files[file] = f"{dates(start)} {self.args.lead_hours}h {self.options(out)}"
+                said = found if has_start(out) else {}  # under a fixed name, any forecast may be replaced
+            if "checkpoint" in said and said["checkpoint"] != self.checkpoint:
+                raise UserError(f"{file} is another model's forecast; give each model its own --out, or move it")
+            if (other := said.get("request", "")[:13]) not in ("", str(dates(start))):
+                raise UserError(f"{file} is the forecast from {other}; put the whole date and %H in its --out")
+            if not self.answers(said, out, start):
+                files[file] = f"{dates(start)} {self.args.lead_hours}h {self.options(out)}"
         return files
 
     def check_room(self, channels: Sequence[Channel], points: int, members: int) -> None:
@@ -93,7 +95,8 @@ class Outputs:
             with needs_extra("grib"):
                 import eccodes  # noqa: F401
             if members > MOST_MEMBERS:
-                raise UserError(f"GRIB numbers at most {MOST_MEMBERS} members; ask for fewer, or write netCDF")
+                advice = "ask for fewer --members, or write netCDF"
+                raise UserError(f"GRIB numbers at most {MOST_MEMBERS} members; {advice}")
             lacking = list(dict.fromkeys(channel.name for channel in channels if channel.name not in PARAMETERS))
             if len(lacking) == len({channel.name for channel in channels}):
                 raise UserError(f"GRIB has no standard parameter for {listed(lacking)}; write netCDF")
