@@ -86,7 +86,7 @@ def student_defaults(teacher: Forecaster, store: Store, typed: Flags) -> Flags:
         defaults |= dict(rollout=(1, 1), made_frames=0)
     if recipe == "paper":
         defaults |= dict(frames=1, loss="mse", feature_weight=1e-2, feature_decay=0.995)
-        defaults |= dict(optimizer="adamw", lr=5e-6, cooldown=0.0, weight_decay=0.1)
+        defaults |= dict(optimizer="adamw", lr=5e-6, cooldown=0.0, weight_decay=0.1, loss_units="std")
     return defaults
 
 
@@ -153,14 +153,17 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     rows = spread(store.samples(student.record.periods.train, student.history, 1), 64)
     fields = net.embed.in_channels - student.clock.size
     patch: dict = dict(kernel_size=net.embed.kernel_size, stride=net.embed.stride)
+    last_layers = [layer for layer in (teacher.backbone.head, teacher.backbone.bypass) if layer]
 
     def pairs(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
         """What the student's embedding or head takes in, and the teacher's change, with a row for each token."""
         for batch in store.batches(rows[:, None, None] + np.arange(1 - student.history, 2), device):
-            with watching([teacher.backbone.head]) as changes, watching([module], inputs=True) as maps:
+            with watching(last_layers) as changes, watching([module], inputs=True) as maps:
                 one_step(teacher, *batch)
                 one_step(student, *batch)
-            change = changes[0][:, : len(student.channels)].float().repeat(1, student.design.frames, 1, 1)
+            change = (
+                torch.stack(changes).sum(0)[:, : len(student.channels)].float().repeat(1, student.design.frames, 1, 1)
+            )
             ones = torch.ones_like(change[:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
             x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
@@ -176,7 +179,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     net.embed.weight[:keep, :fields] = projection.T.reshape(keep, fields, *net.embed.kernel_size)
     net.embed.weight[:, fields:] = 0
     net.get_parameter("embed.bias")[:keep] = 0
-    net.head.weight.copy_(least_squares(pairs(net.head)).reshape(net.head.weight.shape))
+    readout = least_squares(pairs(net.head)).reshape(*net.head.weight.shape[:2], *net.embed.kernel_size)
+    net.head.weight.copy_(F.pad(readout, [int(student.design.overlap)] * 4))  # each token writes only its own patch
     net.get_parameter("head.bias").zero_()
 
 

@@ -592,6 +592,67 @@ def differences(mse: xr.DataArray) -> dict[str, xr.DataArray]:
     return dict(difference=result, difference_low=result - margin, difference_high=result + margin)
 
 
+SCHEDULE = "steps", "epochs", "lr", "warmup", "momentum", "weight_decay"  # the flags that go with a run's length
+
+
+def experiment(model: Forecaster, apart_from: Sequence[str]) -> list:
+    """All that defines how a model was trained, apart from some flags: its design, code, data and other flags."""
+    record = model.record
+    ignored = {*apart_from}
+    if len(record.trained_on) == 2 and not record.source:  # `pretraining` describes its parent, whatever the path
+        ignored |= {"init_from", "teacher"}
+    flags = [{k: v for k, v in table.items() if k not in ignored} for table in (record.settings, record.pretraining)]
+    return [model.design, record.code, record.fingerprint, record.trained_on, record.steps - record.step, flags]
+
+
+def groups_of(names: Sequence[str], models: dict[str, Forecaster], apart_from: Sequence[str] = ()) -> list[str]:
+    """Each name's group: the runs that differ only in their seed, and in these flags. A forecast file is alone."""
+
+    def belongs(name: str, group: list[str]) -> bool:
+        if name not in models or group[0] not in models:
+            return False
+        own, first = (experiment(models[x], ["seed", *apart_from]) for x in (name, group[0]))
+        is_repeat = any(experiment(models[name], ()) == experiment(models[x], ()) for x in group)
+        return own == first and not is_repeat  # with the same seed too, it differs in something else, such as precision
+
+    groups: list[list[str]] = []
+    for name in names:
+        if group := next((group for group in groups if belongs(name, group)), None):
+            group.append(name)
+        else:
+            groups.append([name])
+    label = {name: label for label, group in zip(runs.group_names(groups), groups, strict=True) for name in group}
+    return [label[name] for name in names]
+
+
+def compare_groups(scores: xr.Dataset, models: dict[str, Forecaster]) -> dict[str, xr.DataArray]:
+    """The mean, lowest and highest RMSE of each group of seeds; and the same for the headline mean.
+
+    That is the mean over the `shown` channels of a model's RMSE, as a share of the first group's mean.
+    """
+    names = [name for name in scores.model.values.tolist() if name not in BASELINES]
+    if len(names) < 2:
+        return {}
+    seed_group = xr.DataArray(groups_of(names, models), dict(model=names))
+    groups = list(dict.fromkeys(seed_group.values.tolist()))
+
+    def over_seeds(values: xr.DataArray) -> xr.DataArray:
+        parts = [values.sel(model=seed_group.model[seed_group == group]) for group in groups]
+        table = [[getattr(part, name)("model", skipna=False) for name in ("mean", "min", "max")] for part in parts]
+        joined = xr.concat([xr.concat(row, "statistic") for row in table], "group")
+        return joined.assign_coords(group=groups, statistic=["mean", "min", "max"])
+
+    rmse = scores.rmse.sel(channel=scores.shown).reset_coords(drop=True)
+    group_rmse = over_seeds(rmse)
+    headline = (rmse / group_rmse.isel(group=0, statistic=0, drop=True)).mean("shown", skipna=False)
+    series = xr.DataArray(groups_of(names, models, SCHEDULE), dict(model=names))
+    labels = {
+        name: x.reindex(model=scores.model, fill_value="")
+        for name, x in dict(seed_group=seed_group, series=series).items()
+    }
+    return dict(group_rmse=group_rmse, group_headline=over_seeds(headline), **labels)
+
+
 # ---- Skill against a reference
 
 
@@ -724,6 +785,7 @@ def score(
         model.maybe_compile(compile, batches * model.passes(evalset.leads[-1]), batch_size * members)
     scores = describe(run_forecasts(candidates, evalset, climatology, batch_size, device), candidates, evalset)
     scores.update(cost.reindex(model=scores.model))
+    scores.update(compare_groups(scores, models))
     scores.attrs |= climatology.attrs if climatology else dict(climatology="none")
     if reference:
         add_skill(scores, theirs, their_rmse)

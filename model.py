@@ -12,7 +12,7 @@ import copy
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from os.path import abspath
@@ -60,6 +60,9 @@ class Design:
     scaled_head: bool = False
     tendencies: bool = False
     qk_norm: bool = False
+    mix: bool = False
+    overlap: bool = False
+    bypass: bool = False
     frames: int = 1  # K, how many one forward pass gives
     noise: int = 0  # the length of an ensemble model's noise vector
     longest_wave: float = math.inf  # hours. Time features with a longer period are constant,
@@ -102,6 +105,7 @@ class Backbone(nn.Module):
     def __init__(self, design: Design) -> None:
         super().__init__()
         self.design = design
+        self.bypass: nn.Conv2d | None = None  # a linear map from each grid point's inputs straight to its outputs
 
     @staticmethod
     def stages(depths: tuple[int, ...]) -> tuple[int, ...]:
@@ -118,7 +122,7 @@ def constant(values: np.ndarray) -> nn.Buffer:
     return nn.Buffer(tensor.float() if tensor.is_floating_point() else tensor, persistent=False)
 
 
-def on_tokens(convolution: nn.Module, x: Tensor) -> Tensor:
+def on_tokens(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a convolution to (B, h, w, D) tokens. Both permutations are views of channels-last memory."""
     return convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
@@ -299,6 +303,31 @@ class FeedForward(nn.Module):
         return self.out(self.dropout(F.gelu(self.up(x))))
 
 
+class Mix(nn.Conv2d):
+    """Adds to each token a depthwise convolution of its 3 x 3 neighbours. Attention learns such differences slowly."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim, dim, 3, padding=(1, 0), groups=dim, bias=False)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:  # (B, h, w, D)
+        wrapped = torch.cat([input[:, :, -1:], input, input[:, :, :1]], 2)  # in longitude
+        return input + on_tokens(super().forward, wrapped)
+
+
+class OverlappingHead(nn.ConvTranspose2d):
+    """Each token writes its patch and one more grid point on every side, so that the patches join smoothly."""
+
+    def __init__(self, dim: int, outputs: int, patch: Shape, stride: int) -> None:
+        super().__init__(dim, outputs, (patch[0] + 2, patch[1] + 2), stride, padding=(1, 0))
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        maps = super().forward(input)  # (B, outputs, H, 1 + W + 1)
+        before, first, middle, last, after = maps.split([1, 1, maps.size(-1) - 4, 1, 1], -1)
+        bias = self.get_parameter("bias").to(maps.dtype)[:, None, None]  # it must count only once
+        return torch.cat([first + after - bias, middle, last + before - bias], -1)  # the two outer columns wrap round
+
+
 class OtterLayer(nn.Module):
     def __init__(self, design: Design, shape: Shape, shifted: bool) -> None:
         super().__init__()
@@ -307,11 +336,12 @@ class OtterLayer(nn.Module):
         one_row = design.published and shape[0] <= design.window  # of windows; there the authors' code has no mask
         windows = Windows(shape, design.window, direction * shifted, design.mask_poles and not one_row)
         self.attention = Attention(design, windows)
+        self.mix = Mix(design.dim) if design.mix else nn.Identity()
         self.ffn = FeedForward(design)
 
     def forward(self, x: Tensor, gain: Tensor, noise: Tensor | None) -> Tensor:
         x = x + gain * self.attention(self.norm1(x, noise))
-        return x + gain * self.ffn(self.norm2(x, noise))
+        return x + gain * self.ffn(self.mix(self.norm2(x, noise)))
 
 
 class Otter(Backbone):
@@ -348,7 +378,11 @@ class Otter(Backbone):
         self.down = nn.ModuleList(nn.Conv2d(dim, dim, 2, 2) for _ in range(2))
         self.up = nn.ModuleList(nn.ConvTranspose2d(dim, dim, 2, 2) for _ in range(2))
         self.fuse = nn.ModuleList(nn.Conv2d(2 * dim, dim, 1) for _ in range(2))
-        self.head = nn.ConvTranspose2d(dim, outputs, (rows, cols), patch)
+        self.head = (OverlappingHead if design.overlap else nn.ConvTranspose2d)(dim, outputs, (rows, cols), patch)
+        if design.bypass:
+            self.bypass = nn.Conv2d(inputs, outputs, 1)
+            for weight in self.bypass.parameters():
+                nn.init.zeros_(weight)
 
     def forward(self, maps: Tensor, noise: Tensor | None = None) -> Tensor:  # (B, inputs, H, W)
         x = self.embed(maps).permute(0, 2, 3, 1).contiguous() + self.position(self.features)  # (B, h, w, D)
@@ -357,7 +391,8 @@ class Otter(Backbone):
         x = self.stage(2, self.shrink(1, half), noise)  # (B, h/4, w/4, D)
         x = self.stage(3, self.grow(0, x, half), noise)  # (B, h/2, w/2, D)
         x = self.stage(4, self.grow(1, x, full), noise)  # (B, h, w, D)
-        return self.head(x.permute(0, 3, 1, 2))  # (B, outputs, H, W)
+        change = self.head(x.permute(0, 3, 1, 2))  # (B, outputs, H, W)
+        return change + self.bypass(maps) if self.bypass else change
 
     def stage(self, i: int, x: Tensor, noise: Tensor | None) -> Tensor:
         first = sum(self.design.depths[:i])
@@ -456,7 +491,7 @@ class FuXi(Backbone):
         optimizer="adamw", lr=2.5e-4, loss="l1", clock="none", wrap=True,
     )  # fmt: skip
     demo: ClassVar = dict(depths=(12,), patch=2, lr=5e-3)
-    ignores = "position", "rope", "qk_norm"
+    ignores = "position", "rope", "qk_norm", "mix", "overlap", "bypass"
     equal_weights = sees_totals = True
 
     def __init__(self, design: Design, grid: Grid, inputs: int, outputs: int) -> None:

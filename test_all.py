@@ -90,8 +90,9 @@ def test_kernel_and_window_follow_from_the_grid(columns, rows, patch, kernel, wi
 @pytest.mark.parametrize(
     "changes", [{}, dict(patch=1, window=5), dict(patch=3, mask_poles=True), dict(arch="fuxi", depths=(2,))]
 )
-def test_any_global_grid(shape, changes):
-    forecast = step_once(small(Grid.regular(*shape), **changes))
+@pytest.mark.parametrize("tuned", [False, True])
+def test_any_global_grid(shape, changes, tuned):
+    forecast = step_once(small(Grid.regular(*shape), mix=tuned, overlap=tuned, bypass=tuned, **changes))
     assert forecast.shape == (2, 2, shape[1], shape[0]) and forecast.isfinite().all()
 
 
@@ -259,7 +260,37 @@ def test_tendencies_are_the_changes_between_frames_in_their_own_units():
 
 def test_a_new_scaled_head_is_persistence():
     past = torch.randn(1, 4, 2, 17, 32)
-    assert torch.equal(step_once(small(scaled_head=True), past), past[:, -1])
+    assert torch.equal(step_once(small(scaled_head=True, overlap=True, bypass=True), past), past[:, -1])
+
+
+@torch.no_grad()
+def test_mix_adds_each_tokens_neighbours_round_the_globe_and_not_over_the_poles():
+    mix, x = model.Mix(3), torch.randn(2, 4, 5, 3)
+    assert torch.equal(mix(x), x)
+    mix.weight.normal_()
+    expected = x.clone()
+    for row, column, up, right in itertools.product(range(4), range(5), (-1, 0, 1), (-1, 0, 1)):
+        if 0 <= row + up < 4:
+            expected[:, row, column] += mix.weight[:, 0, 1 + up, 1 + right] * x[:, row + up, (column + right) % 5]
+    torch.testing.assert_close(mix(x), expected)
+
+
+@pytest.mark.parametrize(("patch", "shape"), [((2, 2), (6, 8)), ((3, 2), (7, 8)), ((3, 3), (7, 9))])
+@torch.no_grad()
+def test_an_overlapping_head_equals_a_plain_loop(patch, shape):
+    head, tokens = model.OverlappingHead(5, 1, patch, 2), torch.randn(5, 3, 4)
+    expected = head.bias.expand(shape).clone()
+    for i, j, up, right in np.ndindex(3, 4, *head.kernel_size):
+        if 0 <= (row := 2 * i + up - 1) < shape[0]:
+            expected[row, (2 * j + right - 1) % shape[1]] += tokens[:, i, j] @ head.weight[:, 0, up, right]
+    torch.testing.assert_close(head(tokens[None])[0, 0], expected)
+
+
+@torch.no_grad()
+def test_the_bypass_maps_each_point_alone():
+    net, past = small(scaled_head=True, bypass=True, clock="none"), torch.randn(1, 4, 2, 17, 32)
+    net.backbone.bypass.weight[0, 5] = 3  # from the second channel of the third frame
+    torch.testing.assert_close(step_once(net, past)[0, 0], past[0, -1, 0] + 3 * past[0, 2, 1])
 
 
 # ---- data.py
@@ -336,6 +367,8 @@ def test_loss_equals_a_calculation_by_hand():
     )
     assert train.Loss(net, "l1", [])(wrong, truth).item() == pytest.approx((2.5 + 5 * cap + 0.2) / 2 / 2.1)
     assert train.Loss(net, "mse", [])(wrong, truth).item() == pytest.approx((0.25 + 6.75 + 25 * cap + 0.4) / 2 / 2.1)
+    net.change.copy_(net.std / torch.tensor([4, 1, 1, 1]).view(4, 1, 1))
+    assert train.Loss(net, "rmse", [], units="change")(wrong, truth).item() == pytest.approx(rmse + 0.75 / 2, abs=1e-5)
     train.Loss(net, "rmse", [])(wrong.requires_grad_(), truth).backward()
     assert wrong.grad.isfinite().all()  # though half of the maps have no error at all
 
@@ -400,12 +433,13 @@ def test_recomputed_rollout_has_the_gradient_of_a_plain_one(low_memory):
 def test_each_optimiser_takes_the_weights_that_it_says(optimizer, store):
     for rate in 0, 1e-3:
         flags = f"--optimizer {optimizer} --steps 1 --lr {rate} --weight-decay 0 --drop-path 0 --out {rate}"
-        run(train, TINY, CPU, flags, "--data", store.path)
+        run(train, TINY, CPU, flags, "--mix --bypass --data", store.path)
     by_adamw = {  # its first step moves each weight by the rate
         name: (weight - weights("0")[name]).abs().median() == pytest.approx(1e-3, rel=0.02)
         for name, weight in weights("0.001").items()
     }
     assert by_adamw["backbone.head.weight"] and by_adamw["backbone.blocks.0.layers.0.norm1.weight"]
+    assert by_adamw["backbone.bypass.weight"] and by_adamw["backbone.blocks.0.layers.0.mix.weight"]
     assert by_adamw["backbone.embed.weight"] == (optimizer != "muon-all")
     assert by_adamw["backbone.blocks.0.layers.0.ffn.up.weight"] == (optimizer == "adamw")
 
@@ -457,14 +491,16 @@ def test_the_papers_loss_equals_a_calculation_by_hand(trained, store):
     assert all(weight.grad is None for weight in teacher.parameters())
 
 
-@pytest.mark.parametrize("rows", [16, 17])
+@pytest.mark.parametrize(("rows", "tuned"), [(16, False), (17, False), (16, True)])
 @torch.no_grad()
-def test_regression_start_recovers_a_linear_teacher(rows):
+def test_regression_start_recovers_a_linear_teacher(rows, tuned):
     store = convert(weather(40, grid=Grid.regular(32, rows))[[T2M, MSL]])
-    teacher, student = (small(store.grid, dim=32, clock="none") for _ in range(2))
-    teacher.backbone.forward = lambda maps, _, net=teacher.backbone: net.head(
-        net.embed(maps) - net.embed.bias[:, None, None]
+    teacher = small(store.grid, dim=32, clock="none", bypass=True)
+    student = small(store.grid, dim=32, clock="none", mix=tuned, overlap=tuned, bypass=tuned)
+    teacher.backbone.forward = lambda maps, _, net=teacher.backbone: (
+        net.head(net.embed(maps) - net.embed.bias[:, None, None]) + net.bypass(maps)
     )
+    teacher.backbone.bypass.weight.normal_(std=0.2 * tuned)
     teacher.backbone.head.bias.zero_()
     for net in teacher, student:
         net.mean[:, 0, 0], net.std[:, 0, 0] = torch.tensor([280, 101000]), torch.tensor([15, 1200])

@@ -80,9 +80,11 @@ class Settings:
     warmup: int | None = schedule(None, "warm-up steps (default: a tenth of the run, up to 500)", type=WHOLE)
     final_lr: float = schedule(0.01, "the last learning rate, as a share of --lr", type=SHARE)
     cooldown: float = schedule(0.0, "hold the rate, then lower it over this share of the run; 0 is cosine", type=SHARE)
+    momentum: float = schedule(0.95, "Muon's", type=CHANCE)
     weight_decay: float = schedule(0.1, "decoupled, on every weight", type=REAL)
     clip: float = schedule(10.0, "largest gradient norm", type=number(float, 1e-6))
     loss: str = schedule("rmse", "rmse, l1, mse, or a name that you add to LOSSES", metavar="NAME")
+    loss_units: str = schedule("std", "a channel's standard deviation, or its 6-hour change", choices=("std", "change"))
     loss_weights: tuple[str, ...] = schedule((), "a variable's total weight, such as msl=1", type=cli.loss_weight)
 
     init_from: str | None = tuning(None, "fine-tune this model, with its store and architecture", metavar="CHECKPOINT")
@@ -105,6 +107,9 @@ class Settings:
     scaled_head: bool = network(Design.scaled_head, "start the head at zero, in units of the 6-hour change")
     tendencies: bool = network(Design.tendencies, "give the older frames as 6-hour changes")
     qk_norm: bool = network(Design.qk_norm, "normalise Otter's queries and keys")
+    mix: bool = network(Design.mix, "a 3 x 3 depthwise convolution before each feed-forward network")
+    overlap: bool = network(Design.overlap, "let the head's patches overlap")
+    bypass: bool = network(Design.bypass, "a linear map from each grid point's inputs to its outputs")
     frames: int = network(Design.frames, "6-hourly frames from one forward pass", type=cli.FRAMES, metavar="K")
 
     noise: int = Design.noise  # these three are not flags, and are set by tables of defaults
@@ -170,12 +175,16 @@ LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory
 # ---- The defaults of each kind of run. In `a | b`, b wins.
 
 TUNED = dict(
-    clock="solar", scaled_head=True, tendencies=True, qk_norm=True, position="harmonics", dropout=0.0, drop_path=0.0,
-    optimizer="muon-all", cooldown=0.4, frames=2,
+    clock="solar", scaled_head=True, tendencies=True, mix=True, overlap=True, bypass=True, frames=3, dropout=0.0,
+    drop_path=0.0, loss_units="change", optimizer="muon-all", cooldown=0.4,
 )  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
-DEMO: Flags = dict(recipe="tuned", dim=48, steps=500, batch_size=4, accum=1, lr=1e-2)
-INHERITED = "recipe", "optimizer", "weight_decay", "clip", "loss", "batch_size", "accum", "cooldown", "final_lr"
+DEMO: Flags = dict(recipe="tuned", dim=48, steps=500)
+NARROW = 512  # up to this width, a model of the demo or the tuned recipe has 4 samples a step
+INHERITED = (
+    "recipe", "optimizer", "momentum", "weight_decay", "clip", "loss", "loss_units", "batch_size", "accum", "cooldown",
+    "final_lr",
+)  # fmt: skip
 
 
 def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
@@ -183,16 +192,25 @@ def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
     backbone = BACKBONES[typed.get("arch", Settings.arch)]
     if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
         raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
-    defaults = dict(backbone.defaults)
-    if typed.get("recipe", DEMO["recipe"] if demo else Settings.recipe) == "tuned":
-        defaults |= TUNED
+    defaults = backbone.defaults | (DEMO | backbone.demo if demo else {})
+    dim, recipe = ((vars(Settings()) | defaults | typed)[flag] for flag in ("dim", "recipe"))
+    if recipe == "tuned":
+        defaults |= {flag: value for flag, value in TUNED.items() if flag not in backbone.ignores}
+    if recipe == "tuned" or demo:
+        most = min(dim // 16, defaults.get("heads", Settings.heads))  # each is 16 wide or more, up to the paper's count
+        defaults["heads"] = max((n for n in range(1, most + 1) if dim % (4 * n) == 0), default=1)
+        defaults["accum"] = 1 if dim <= NARROW else Settings.accum
     if "ensemble" in typed:
         defaults |= ENSEMBLE
-    if demo:
-        dim = (DEMO | typed)["dim"]
-        heads = max((n for n in range(1, dim // 16 + 1) if dim % (4 * n) == 0), default=1)  # each about 16 wide
-        defaults |= DEMO | dict(heads=heads) | backbone.demo
     return defaults
+
+
+def tuned_schedule(dim: int, steps: int, samples_per_step: int) -> Flags:
+    """The learning rate and the momentum of the tuned recipe, and of the demo. docs/results.md has the measurements."""
+    steps = max(steps, 500)
+    lr = 8e-3 * (64 / dim) ** 0.5 * (500 / steps) ** 0.5 * (samples_per_step / 4) ** 0.5
+    momentum = min(Settings.momentum, 1 - 0.15 * (500 / steps) ** 0.5)
+    return dict(lr=float(f"{lr:.2g}"), momentum=round(momentum, 2))
 
 
 def fine_tuning_defaults(parent: Forecaster, store: Store, typed: Flags) -> Flags:
@@ -218,7 +236,7 @@ def fine_tuning_defaults(parent: Forecaster, store: Store, typed: Flags) -> Flag
 def inherited_flags(parent: Forecaster, store: Store) -> Flags:
     """A parent's architecture, how it was pretrained, and its loss weights for the variables in this store."""
     design = {flag: value for flag, value in vars(parent.design).items() if hasattr(Settings, flag)}
-    pretraining = {flag: parent.record.pretraining[flag] for flag in INHERITED}
+    pretraining = {flag: parent.record.pretraining.get(flag, getattr(Settings, flag)) for flag in INHERITED}
     weights = parent.record.settings["loss_weights"]  # each is NAME=W
     weights = [x for x in weights if any(is_named(channel.name, x.partition("=")[0]) for channel in store.channels)]
     return design | pretraining | dict(loss_weights=weights)
@@ -441,12 +459,13 @@ def build(
         steps=steps,
         days=days.tolist(),
         map_ranges=map_ranges(store, periods.train, parent),
+        code=runs.code_digest(),
     )
     if parent:
         old = parent.record
         record.trained_on, record.held_out = [*old.trained_on, periods.train], old.test_periods
         record.pretraining, record.earlier_seconds = old.pretraining, old.earlier_seconds + old.seconds
-        record.student, record.source = old.student, old.source
+        record.student, record.source, record.code = old.student, old.source, old.code + record.code
         if relearns and loses_seasons(parent, store, periods.train, settings.any_season):
             record.lost_seasons = True
         else:
@@ -562,13 +581,15 @@ def copy_weights(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = 
     inputs += [(model.history * len(new) + k, model.history * len(old) + k) for k in range(model.clock.size)]
     taken = [(k, min(k, parent.design.frames - 1)) for k in range(model.design.frames)]  # (frame here, in the parent)
     outputs = [(k * len(model.channels) + i, n * len(parent.channels) + j) for k, n in taken for i, j in predicted]
-    by_channel = {  # the axis of channels, and the pairs of indices along it
-        "mean": (0, shared),
-        "std": (0, shared),
-        "change": (0, outputs[: parent.design.frames * len(predicted)]),
-        "backbone.embed.weight": (1, inputs),
-        "backbone.head.weight": (1, outputs),
-        "backbone.head.bias": (0, outputs),
+    by_channel = {  # for each axis of channels, the pairs of indices along it
+        "mean": {0: shared},
+        "std": {0: shared},
+        "change": {0: outputs[: parent.design.frames * len(predicted)]},
+        "backbone.embed.weight": {1: inputs},
+        "backbone.head.weight": {1: outputs},
+        "backbone.head.bias": {0: outputs},
+        "backbone.bypass.weight": {0: outputs, 1: inputs},
+        "backbone.bypass.bias": {0: outputs},
     }
 
     source, target = parent.state_dict(), model.state_dict()
@@ -578,11 +599,13 @@ def copy_weights(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = 
         raise UserError(f"weights for a {parent.grid} grid do not fit {model.grid}; use data.py --grid {parent.grid}")
     for name, tensor in target.items():
         if name in by_channel:
-            axis, pairs = by_channel[name]
-            here, there = torch.tensor(pairs).T
-            if name.startswith("backbone"):
-                tensor.zero_()
-            tensor.index_copy_(axis, here, source[name].index_select(axis, there))
+            values = source[name]
+            for axis, pairs in by_channel[name].items():
+                here, there = torch.tensor(pairs).T
+                shape = *values.shape[:axis], tensor.size(axis), *values.shape[axis + 1 :]
+                unmatched = tensor.new_zeros(shape) if name.startswith("backbone") else tensor
+                values = unmatched.index_copy(axis, here, values.index_select(axis, there))
+            tensor.copy_(values)
         elif name not in ("static", "holes") and name in source:  # a deterministic parent has no noise weights
             tensor.copy_(source[name])
 
@@ -590,9 +613,10 @@ def copy_weights(parent: Forecaster, model: Forecaster, blocks: Sequence[int] = 
     before, now = (net.clock(torch.tensor([0, 1001, 5003])).flatten(2) for net in (parent, model))  # (3, size, H x W)
     was_constant, is_constant = ((maps == maps[0]).all(2).all(0) for maps in (before, now))
     for feature in (was_constant & ~is_constant).nonzero().flatten().tolist():
-        weight = target["backbone.embed.weight"][:, feature - model.clock.size]  # the time features come last
-        target["backbone.embed.bias"].add_(before[0, feature, 0] * weight.sum((1, 2)))
-        weight.zero_()
+        for layer in filter(None, [model.backbone.embed, model.backbone.bypass]):
+            weight = layer.weight[:, feature - model.clock.size]  # the time features come last
+            layer.get_parameter("bias").add_(before[0, feature, 0] * weight.sum((1, 2)))
+            weight.zero_()
 
 
 # ---- The loss
@@ -606,6 +630,7 @@ class Domain(NamedTuple):
     mean: Tensor  # (C, 1, 1), over the training period
     std: Tensor
     area: Tensor  # each point's weight, with mean 1 over a map; it broadcasts to (C, H, W)
+    unit: Tensor  # (C, 1, 1), what an error is measured in: `std`, or the typical 6-hour change
 
 
 def fair_crps(errors: Tensor) -> Tensor:
@@ -619,7 +644,7 @@ def fair_crps(errors: Tensor) -> Tensor:
 
 def mse(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
     """Every loss takes a (B, M, C, H, W) forecast and its (B, 1, C, H, W) truth, in physical units, to (B, C)."""
-    error = (forecast - truth) / domain.std
+    error = (forecast - truth) / domain.unit
     return (error.square().mean(1) * domain.area).mean((2, 3))
 
 
@@ -628,7 +653,7 @@ def rmse(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
 
 
 def crps(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
-    return (fair_crps((forecast - truth) / domain.std) * domain.area).mean((2, 3))
+    return (fair_crps((forecast - truth) / domain.unit) * domain.area).mean((2, 3))
 
 
 LOSSES = dict(rmse=(rmse, "sum"), crps=(crps, "sum"), l1=(crps, "mean"), mse=(mse, "mean"))  # and how channels join
@@ -660,7 +685,9 @@ def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], unifo
 class Loss(nn.Module):
     """One of the LOSSES for each channel; then a weighted sum or mean over channels, and a mean over samples."""
 
-    def __init__(self, model: Forecaster, kind: str, overrides: Sequence[str], region: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: Forecaster, kind: str, overrides: Sequence[str], region: Sequence[str] = (), units: str = "std"
+    ) -> None:
         super().__init__()
         self.by_channel, joined_by = LOSSES[kind]
         self.holes = model.holes
@@ -669,7 +696,9 @@ class Loss(nn.Module):
             area = (area + area.new_tensor(weights_in(model.grid, parse_region(region)))) / 2
         if self.holes is not None:
             area = area * ~self.holes / (area * ~self.holes).mean((1, 2), keepdim=True)
-        self.domain = Domain(model.grid, model.channels, model.mean[: len(model.channels)], model.scale, area)
+        count = len(model.channels)
+        unit = model.change[:count] if units == "change" else model.scale  # in the latter, Z500's errors hardly count
+        self.domain = Domain(model.grid, model.channels, model.mean[:count], model.scale, area, unit)
         weights = channel_weights(model.channels, overrides, model.backbone.equal_weights)
         self.weights = (weights / weights.sum() if joined_by == "mean" else weights).to(model.device)
 
@@ -754,11 +783,13 @@ LOSS_SCALE, DOUBLE_EVERY = 2.0**14, 1000  # float16's first loss scale, and the 
 def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtype) -> list[torch.optim.Optimizer]:
     """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest.
 
-    The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the head.
+    The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the two that make the outputs
+    and the depthwise ones.
     """
     weights, lr, decay = dict(model.named_parameters()), settings.lr, settings.weight_decay
     ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[settings.optimizer]
-    matrices = [name for name in weights if weights[name].ndim in ranks and ".head." not in name]
+    for_adamw = {"head", "bypass", "mix"}
+    matrices = [name for name in weights if weights[name].ndim in ranks and for_adamw.isdisjoint(name.split("."))]
     rest = [weight for name, weight in weights.items() if name not in matrices]
     adamw = torch.optim.AdamW(rest, lr, (0.9, 0.95), weight_decay=decay, fused=model.device.type != "meta")
     if not matrices:
@@ -769,7 +800,7 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
     ]
     if model.device.type == "cuda" and precision == torch.bfloat16:
         precision = torch.float16  # as fast there, and fine enough for Muon's Gram form
-    return [Muon(groups, lr, decay, dtype=precision), adamw]
+    return [Muon(groups, lr, decay, settings.momentum, dtype=precision), adamw]
 
 
 class Trainer:
@@ -789,7 +820,7 @@ class Trainer:
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
         self.working = model if precision == torch.float32 else model.shallow_copy().place(device, precision)
-        self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region)
+        self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region, settings.loss_units)
         self.optimisers = make_optimisers(model, settings, precision)
         self.peak_rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self.optimisers]
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
@@ -972,7 +1003,7 @@ ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "f
 def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
     path = typed.get("data", DEFAULT_STORE)
     demo = "data" not in typed and not Path(path).exists()
-    if demo and typed.get("dim", 0) > 512:
+    if demo and typed.get("dim", 0) > NARROW:
         raise UserError(
             f"--dim {typed['dim']} is too wide for the demo, and there is no store at {DEFAULT_STORE}.\n"
             "Make one with `python data.py weatherbench2` or `python data.py FOLDER`, or name one with --data"
@@ -984,7 +1015,14 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
         path = toy.cached(Path(settings.out))
     store = Store(path)
-    return build(settings.design(), store, settings), store, settings
+    model = build(settings.design(), store, settings)
+    if settings.recipe == "tuned" or demo:  # only now is the number of steps known
+        schedule = tuned_schedule(settings.dim, model.record.steps, settings.samples_per_step)
+        schedule = {flag: value for flag, value in schedule.items() if flag not in typed}
+        settings = replace(settings, **schedule)
+        model.record.settings |= schedule
+        model.record.pretraining |= schedule
+    return model, store, settings
 
 
 def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:

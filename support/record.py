@@ -57,6 +57,7 @@ class Record:
     days: list[int] | None = None  # of the year, from 0, that it has learnt from
     lost_seasons: bool = False  # it was allowed to learn from fewer seasons than its parent knew
     map_ranges: dict[str, list[float]] = field(default_factory=dict)  # by channel: see `train.map_ranges`
+    code: str = ""  # digests of the code that began its ancestors' runs, and its own
 
     @property
     def finished(self) -> bool:

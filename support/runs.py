@@ -1,5 +1,6 @@
 """Run folders: choosing one, finding one, and describing one with its settings and a copy of its code."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -68,6 +69,18 @@ def distinct_names(names: Sequence[str], paths: Sequence[Path], taken: Sequence[
     return new
 
 
+def group_names(groups: Sequence[Sequence[str]]) -> list[str]:
+    """For each group of names, the words that begin them all, as `base` does base-0 and base-1; or else its first."""
+    wanted = []
+    for first, *others in groups:
+        starts = [
+            first[:i] for i, x in enumerate(first) if x in "-_. " and all(n.startswith(first[:i] + x) for n in others)
+        ]
+        wanted.append(starts[-1] if starts and others else "")
+    taken = [*wanted, *itertools.chain(*groups)]
+    return [name if name and taken.count(name) == 1 else names[0] for name, names in zip(wanted, groups, strict=True)]
+
+
 def store_of(record: Record, checkpoint: str | Path) -> str:
     """The store that a model trained on. model.pt has a short path; its run's settings.json has the whole one."""
     short = Path(record.store)
@@ -130,6 +143,13 @@ def source_code() -> dict[Path, bytes]:
     names = {file.relative_to(ROOT) for file in files}
     ours = [name for name in names if all(map(str.isidentifier, name.parent.parts))]  # not a .venv in the checkout
     return {name: (ROOT / name).read_bytes() for name in ours if (ROOT / name).is_file()}
+
+
+def code_digest() -> str:
+    """Tells whether two runs trained with the same code. Scoring, pictures and file formats do not count."""
+    tools = "evaluate", "forecast", "pretrained", "plot", "bench", "formats", "workflow"
+    texts = [text for name, text in sorted(source_code().items()) if name.with_suffix("").parts[0] not in tools]
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
 
 
 def code_copies(run: Path) -> list[Path]:

@@ -65,6 +65,43 @@ def difference_table(scores: xr.Dataset, fewest_starts: int) -> str:
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
 
 
+def group_table(scores: xr.Dataset) -> str:
+    """Each group of seeds: its mean, its range, and how far its mean is from the first group's."""
+    groups = scores.group.values.tolist()
+    rows: list[Row] = []
+    seeds = [int((scores.seed_group == group).sum()) for group in groups]
+    names = [f"{group} ({n} seeds)" if n > 1 else group for group, n in zip(groups, seeds, strict=True)]
+    parts = {
+        f"{c} in {scores['units'].sel(channel=c).item()}": scores.group_rmse.sel(shown=c) for c in scores.shown.values
+    }
+    parts = parts if max(seeds) > 1 else {}  # or else the tables above have them
+    parts[f"headline mean: the {scores.sizes['shown']} variables above, each as a share of {groups[0]}'s"] = (
+        scores.group_headline
+    )
+    for heading, part in parts.items():
+        rows.append((heading, []))
+        values = part.transpose("group", "statistic", "lead_hours").values
+        for i, (mean, low, high) in enumerate(values):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                changes = mean / values[0, 0] - 1
+            cells = [f"{x:.4g}" + (f" ({change:+.1%})" if i else "") for x, change in zip(mean, changes, strict=True)]
+            rows.append((f"  {names[i]}", cells))
+            if seeds[i] > 1:
+                rows.append(("    range", [f"{a:.4g} to {b:.4g}" for a, b in zip(low, high, strict=True)]))
+    title = f"{scores.region.item()} RMSE, beside that of {groups[0]}"
+    if max(seeds) > 1:
+        title += (
+            "\nRuns that differ only in their seed are one group. Where two ranges overlap, the difference may be luck."
+        )
+    return table(
+        marked(title, scores.synthetic),
+        [f"{lead} h" for lead in scores.lead_hours.values],
+        rows,
+        [*names, "  range"],
+        24,
+    )
+
+
 def skill_table(scores: xr.Dataset) -> str:
     """The skill at a few leads, and its means over the Otter paper's two ranges where the reference spans them."""
     known = scores.reference_rmse.dropna("lead_hours", how="all").lead_hours.values.tolist()
@@ -101,8 +138,10 @@ def report(scores: xr.Dataset, metric: str | None, fewest_starts: int) -> None:
     metrics = [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]
     for name in metrics:
         print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
-    if "difference" in scores:
-        print(difference_table(printed(scores), fewest_starts))
+    if "group" in scores:
+        if scores.sizes["group"] == (scores.seed_group != "").sum():  # each has one seed
+            print(difference_table(printed(scores), fewest_starts))
+        print(group_table(printed(scores)))
     if "skill" in scores:
         print(skill_table(scores))
     if scores.parameters.count():

@@ -24,22 +24,24 @@ def test_a_ten_day_forecasts_cost_is_that_of_running_one(trained, base_run, stor
     monkeypatch.setattr(hardware, "seconds", lambda *_: 0.25)
     run(evaluate, base_run, trained, "--lead-hours 24 --out scores")
     scores, printed = xr.load_dataset("scores/scores.nc"), capsys.readouterr().out
-    for folder, seconds in (base_run, 10), (trained, 5):
+    for folder, seconds in (base_run, 10), (trained, 3.5):
         net, own = model.load(folder), scores.sel(model=folder.name)
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter, torch.no_grad():
             list(net.rollout(store.read(np.arange(4)[None]), torch.tensor([0]), 40))
         assert own.forecast_tflop == pytest.approx(counter.get_total_flops() / 1e12)
         assert (own.forecast_seconds, own.parameters) == (seconds, sum(x.numel() for x in net.parameters()))
-    assert re.search(rf"otter +{net.size():,} +\d\d:\d\d +[\d.]+ +5 +[\d.]+ x +2\.00 x", printed)
+    assert re.search(rf"otter +{net.size():,} +\d\d:\d\d +[\d.]+ +3\.5 +[\d.]+ x +2\.86 x", printed)
     assert scores.parameters.sel(model="persistence").isnull()
 
-    forecasts, training = plot.ScorePictures(scores, (), None, None).cost().axes
+    (forecasts,) = plot.ScorePictures(scores, (), None, None).cost().axes
     assert [line.get_xdata()[0] for line in forecasts.lines] == scores.forecast_tflop[:2].values.tolist()
     errors = scores.rmse.sel(region="global", lead_hours=24, channel=scores.shown.values)
     expected = (100 * errors / errors.sel(model="persistence")).mean("channel")[:2]
-    assert [line.get_ydata()[0] for line in training.lines] == pytest.approx(expected.values)
+    assert [line.get_ydata()[0] for line in forecasts.lines] == pytest.approx(expected.values)
     older = scores.drop_vars(["forecast_tflop", "forecast_seconds", "parameters"])
-    assert len(plot.ScorePictures(older, (), None, None).cost().axes) == 1
+    older = older.drop_vars(["seed_group", "series"]).drop_dims("group")
+    names = [name for name, _ in plot.ScorePictures(older, (), None, None)]
+    assert "training_time" in names and "cost" not in names
 
 
 def test_distillation_ends_with_validation_errors_and_costs(store, capsys):

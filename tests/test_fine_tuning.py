@@ -149,10 +149,10 @@ def test_a_dropped_variable_leaves_the_others_their_weights(trained):
     convert(weather(60).drop_vars(T2M))
     run(train, CPU, "--data store --steps 1 --lr 0 --out child --init-from", trained)
     old, new = weights(trained), weights("child")
-    assert torch.equal(new["backbone.head.weight"], old["backbone.head.weight"][:, [0, 1, 3, 4, 5, 7]])  # of two frames
-    assert torch.equal(
-        new["backbone.embed.weight"], old["backbone.embed.weight"][:, [i for i in range(31) if i not in (2, 8, 14, 20)]]
-    )
+    inputs, outputs = np.delete(np.arange(31), [2, 8, 14, 20]), np.delete(np.arange(12), [2, 6, 10])  # of each frame
+    assert torch.equal(new["backbone.head.weight"], old["backbone.head.weight"][:, outputs])
+    assert torch.equal(new["backbone.embed.weight"], old["backbone.embed.weight"][:, inputs])
+    assert torch.equal(new["backbone.bypass.weight"], old["backbone.bypass.weight"][outputs][:, inputs])
     with pytest.raises(UserError, match="--dim 16"):
         run(train, "--dim 32 --init-from", trained)
 

@@ -114,19 +114,20 @@ def test_models_side_by_side_keep_their_scores_and_their_names_stay_text(trained
     assert read_reference(Path("both/scores.csv"), "=1+1").name == "=1+1"
     run(plot, "both --region europe")
     made = {file.stem for file in Path("both/plots").iterdir()}
-    assert made == {"activity", "bias", "cost", "daily", "rmse", "scorecard", "skill", "spectra", "variability"}
+    assert made >= {"activity", "bias", "cost", "daily", "rmse", "scorecard", "skill", "spectra", "training_time"}
+    assert "variability" in made and len(made) == 10
 
 
 def test_a_non_finite_forecast_is_reported_and_not_averaged_away(trained, monkeypatch, capsys):
-    forward, bad = Forecaster.forward, int(hours("2001-01-30T12"))  # only the last start's second pass is from then
+    forward, bad = Forecaster.forward, int(hours("2001-01-30T06"))  # only the last start's second pass is from then
 
     def faulty(self, time, *rest):
         return forward(self, time, *rest).where(time.view(-1, 1, 1, 1, 1) != bad, math.inf)
 
     monkeypatch.setattr(Forecaster, "forward", faulty)
-    run(evaluate, trained, "--lead-hours 18 --out scores")
-    assert "NOT FINITE: 1 of 5 forecasts by otter, the first at 18 h" in capsys.readouterr().out
-    assert {key[4] for key in csv_scores("scores") if key[0] == "otter"} == {"6", "12"}
+    run(evaluate, trained, "--lead-hours 24 --out scores")
+    assert "NOT FINITE: 1 of 4 forecasts by otter, the first at 24 h" in capsys.readouterr().out
+    assert {key[4] for key in csv_scores("scores") if key[0] == "otter"} == {"6", "12", "18"}
 
 
 def test_a_box_equal_to_europe_gives_europes_scores(trained, capsys):
@@ -211,7 +212,7 @@ def test_differences_are_printed_with_an_interval_only_where_there_are_starts_en
     monkeypatch.setattr("evaluate.FEWEST_STARTS", 8)
     run(evaluate, trained, base_run, "--lead-hours 6 --test 2001-01-25:2001-01-30 --out many")
     printed = capsys.readouterr().out
-    assert "±" in printed and "does not cover the seed" in printed
+    assert "±" in printed and "does not cover the seed" in printed and "headline mean" in printed
     scores = xr.load_dataset("many/scores.nc").rmse.sel(region="global", channel="z500", lead_hours=6)
     cell = drawn(monkeypatch, "many")["scorecard"].axes[0].texts[0].get_text()
     assert cell == f"{100 * (scores[1] / scores[0] - 1).item():+.1f}•"

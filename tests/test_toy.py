@@ -19,7 +19,7 @@ from tests.helpers import (
 from workflow import toy
 
 
-@pytest.mark.parametrize(("dim", "heads"), [(48, 3), (128, 8), (512, 32), (100, 5), (8, 1)])
+@pytest.mark.parametrize(("dim", "heads"), [(48, 3), (128, 8), (512, 16), (100, 5), (8, 1)])
 def test_the_demos_heads_follow_its_width(dim, heads):
     assert train.pretraining_defaults(dict(dim=dim), demo=True)["heads"] == heads
 

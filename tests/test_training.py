@@ -47,7 +47,12 @@ ABLATIONS = {
     "--scaled-head": dict(scaled_head=True),
     "--tendencies": dict(tendencies=True),
     "--qk-norm": dict(qk_norm=True),
+    "--mix": dict(mix=True),
+    "--overlap": dict(overlap=True),
+    "--bypass": dict(bypass=True),
     "--frames 3": dict(frames=3),
+    "--momentum 0.5": {},
+    "--loss-units change": {},
     "--weight-decay 0.15": {},
     "--optimizer adamw": {},
     "--optimizer muon-all": {},
@@ -95,8 +100,8 @@ def test_no_test_date_reaches_a_statistic_a_weight_or_the_climatology():
     past = as_frames(clean)[:48].astype(np.float64)
     assert np.allclose(weights("clean-run")["mean"][:4, 0, 0], past.mean((0, 2, 3)), rtol=1e-6)
     assert np.allclose(weights("clean-run")["std"][:4, 0, 0], past.std((0, 2, 3)), rtol=1e-5)
-    changes = [np.sqrt(((past[k : 46 + k] - past[:46]) ** 2).mean((0, 2, 3))) for k in (1, 2)]  # of the two frames
-    assert np.allclose(weights("clean-run")["change"].view(2, 4), changes, rtol=1e-4)
+    changes = [np.sqrt(((past[k : 45 + k] - past[:45]) ** 2).mean((0, 2, 3))) for k in (1, 2, 3)]  # of each frame
+    assert np.allclose(weights("clean-run")["change"].view(3, 4), changes, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,6 @@ from support.variables import BASELINES, SYNTHETIC, Channel
 from workflow import drawing
 
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
-COSTS = dict(
-    forecast_tflop="a ten-day forecast (TFLOP)",
-    training_hours="training, with any parent's or teacher's\n(device-hours)",
-)
 
 
 class ScorePictures:
@@ -93,22 +89,49 @@ class ScorePictures:
             ax.set(ylabel="skill (%)")
         return drawing.with_legend(figure)
 
-    def costs(self) -> list[str]:
-        """Those that are known for several models."""
-        return [name for name in COSTS if name in self.scores and self.scores[name].count() > 1]
+    def is_known(self, cost: str) -> bool:
+        """For several models."""
+        return cost in self.scores and bool((self.scores[cost] > 0).sum() > 1)
 
     def cost(self) -> Any:
         reference, skill = self.skills()
         skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
-        heading = f"Error at {skill.lead_hours.item()} h against cost, {self.where}"
-        figure, axes = self.panels([""] * len(self.costs()), heading, size=(4, 3.5))
-        for cost, ax in zip(self.costs(), axes, strict=True):
-            for name in self.models:
-                point = self.scores[cost].sel(model=name), 100 - skill.sel(model=name)
-                ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-            ax.set(xlabel=COSTS[cost], ylabel=f"RMSE, % of {reference}'s")
-            ax.set_xlim(0, 1.1 * self.scores[cost].max().item())
-            ax.locator_params("x", nbins=5)
+        figure, (ax,) = self.panels(
+            [""], f"Error at {skill.lead_hours.item()} h against cost, {self.where}", size=(4, 3.5)
+        )
+        for name in self.models:
+            point = self.scores.forecast_tflop.sel(model=name), 100 - skill.sel(model=name)
+            ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
+        ax.set(xlabel="a ten-day forecast (TFLOP)", ylabel=f"RMSE, % of {reference}'s")
+        ax.set_xlim(0, 1.1 * self.scores.forecast_tflop.max().item())
+        ax.locator_params("x", nbins=5)
+        return drawing.with_legend(figure)
+
+    def training_time(self) -> Any:
+        """A dot for each run. A line joins the groups of seeds in a series that beat all of its shorter ones."""
+        reference, skill = self.skills()
+        timed = self.scores.model[self.scores.training_hours > 0]
+        error = 100 - skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(model=timed)
+        leads = [lead for lead in PRINTED_LEADS[:3] if lead in error.lead_hours] or error.lead_hours.values[-1:]
+        hours = self.scores.training_hours.sel(model=timed).values
+        unit, times = ("hours", hours) if hours.max() > 2 else ("minutes", 60 * hours)
+        groups, series = (
+            self.scores.get(x, self.scores.model).sel(model=timed).values for x in ("seed_group", "series")
+        )
+        heading = f"Error against training time, as the mean over {skill.sizes['channel']} variables, {self.where}"
+        figure, axes = self.panels([f"{lead} h" for lead in leads], heading, size=(3.2, 3))
+        for lead, ax in zip(leads, axes, strict=True):
+            errors = error.sel(lead_hours=lead).values
+            for i, name in enumerate(dict.fromkeys(series)):
+                own = series == name
+                x, y = np.array(
+                    sorted((times[groups == g].mean(), errors[groups == g].mean()) for g in {*groups[own]})
+                ).T
+                best = y <= np.fmin.accumulate(y)
+                ax.plot(times[own], errors[own], ".", color=f"C{i}", gid="guide")
+                ax.plot(x[best], y[best], color=f"C{i}", label=name)
+            ax.set(xlabel=f"training time (device-{unit})", ylabel=f"RMSE, % of {reference}'s")
+            drawing.logarithmic(ax, "x")
         return drawing.with_legend(figure)
 
     def bias(self) -> Any:
@@ -199,8 +222,10 @@ class ScorePictures:
             draw.append(self.spectra)
         if "difference" in self.scores:
             draw.append(self.scorecard)
-        if self.costs():
+        if self.is_known("forecast_tflop"):
             draw.append(self.cost)
+        if self.is_known("training_hours"):
+            draw.append(self.training_time)
         if len(self.models) > 1 and self.daily_rmse().sizes["day"] > 2:
             draw.append(self.variability)
         yield from ((picture.__name__, picture()) for picture in draw)
