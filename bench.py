@@ -142,7 +142,7 @@ def turn(store: Store, settings: Settings, plain: bool, seed: int) -> dict[str, 
         "forward and backward, s": network,
         "optimiser, s": optimiser,
         TRAINING: rate,
-        "network's share of the peak, %": 100 * ran * pass_flops(model, backward=True) * rate / peak,
+        "network's share of the peak, %": 100 * ran * 3 * pass_flops(model) * rate / peak,  # backward is twice forward
         "peak memory, GiB": memory,
         "hours for the paper's 1.2M samples": PAPER_SAMPLES / rate / 3600,
         FORECAST: forecast,

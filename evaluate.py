@@ -697,15 +697,13 @@ def blank_forecast(model: Forecaster) -> Tensor:
     return next(model.rollout(past, torch.zeros(1, dtype=torch.int64, device=model.device), 1))
 
 
-def pass_flops(model: Forecaster, backward: bool = False) -> int:
+def pass_flops(model: Forecaster) -> int:
     """The matrix products of one sample's forward pass, counted on tensors that have only shapes."""
     with torch.device("meta"):
         shell = Forecaster(model.design, model.grid, model.channels, model.statics).to("meta")
     shell.backbone.eval()  # no layer is dropped
     with FlopCounterMode(display=False) as counter:
-        frame = blank_forecast(shell)
-        if backward:
-            frame.sum().backward()
+        blank_forecast(shell)
     return counter.get_total_flops()
 
 

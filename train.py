@@ -92,7 +92,7 @@ class Settings:
     region: tuple[str, ...] = tuning((), "S N W E; give this box half of the loss's weight", metavar="X")
     ensemble: int = tuning(1, "train this many members, 2 or more, on the fair CRPS", type=number(int, 2))
 
-    recipe: str = network("paper", "a table of defaults; the demo's is tuned", choices=("paper", "tuned"))
+    recipe: str = network("paper", "tuned learns faster, and needs only --dim and a length", choices=("paper", "tuned"))
     arch: str = network(Design.arch, "the backbone, which has defaults of its own", choices=BACKBONES)
     dim: int = network(Design.dim, "width of a token", type=COUNT)
     depths: tuple[int, ...] = network(Design.depths, "blocks in each stage; 1 4 1 means 1 4 1 4 1", type=WHOLE)
@@ -205,11 +205,15 @@ def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
     return defaults
 
 
-def tuned_schedule(dim: int, steps: int, samples_per_step: int) -> Flags:
-    """The learning rate and the momentum of the tuned recipe, and of the demo. docs/results.md has the measurements."""
-    steps = max(steps, 500)
-    lr = 8e-3 * (64 / dim) ** 0.5 * (500 / steps) ** 0.5 * (samples_per_step / 4) ** 0.5
-    momentum = min(Settings.momentum, 1 - 0.15 * (500 / steps) ** 0.5)
+def tuned_schedule(settings: Settings, steps: int) -> Flags:
+    """The learning rate and the momentum, from the width, the batch and the length. For Base, the rate is 2.2e-4.
+
+    Muon's step grows as the root of the width, which the rate undoes. A short run wants large steps that look back on
+    few gradients. A long one wants the paper's momentum.
+    """
+    shortness = math.sqrt(500 / max(steps, 500))
+    lr = 8e-3 * math.sqrt(64 / settings.dim) * math.sqrt(settings.samples_per_step / 4) * shortness
+    momentum = min(Settings.momentum, 1 - 0.15 * shortness) if settings.recipe == "tuned" else Settings.momentum
     return dict(lr=float(f"{lr:.2g}"), momentum=round(momentum, 2))
 
 
@@ -1017,8 +1021,8 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
     store = Store(path)
     model = build(settings.design(), store, settings)
     if settings.recipe == "tuned" or demo:  # only now is the number of steps known
-        schedule = tuned_schedule(settings.dim, model.record.steps, settings.samples_per_step)
-        schedule = {flag: value for flag, value in schedule.items() if flag not in typed}
+        given = typed | (model.backbone.demo if demo else {})
+        schedule = {flag: x for flag, x in tuned_schedule(settings, model.record.steps).items() if flag not in given}
         settings = replace(settings, **schedule)
         model.record.settings |= schedule
         model.record.pretraining |= schedule
