@@ -53,7 +53,7 @@ def test_trajectories_are_the_teachers_forecasts_and_no_sample_joins_two(wet, mo
 
 
 def test_a_short_store_gets_generated_frames_by_itself_and_they_leave_with_the_run(trained, capsys):
-    convert(weather(8))
+    convert(weather(10))
     run(distill, "--student-blocks 2 --data store --out short --teacher", trained)
     run(distill, "--student-blocks 2 --out long --teacher", trained)
     run(distill, "--student-blocks 2 --data store --made-frames 0 --out off --teacher", trained)
@@ -104,13 +104,13 @@ def test_a_trajectory_that_blows_up_is_dropped(factor, trained, monkeypatch, cap
     forward = model.Forecaster.forward
     trained = without_probe(trained)
 
-    def unstable_at_noon(self, time, *rest):  # a pass is 12 h, so only starts at 00 and 12 UTC meet it
-        return forward(self, time, *rest) * (factor if time[0] % 24 == 12 else 1)
+    def unstable_at_times(self, time, *rest):  # a pass is 18 h, so only a third of the starts meet it
+        return forward(self, time, *rest) * (factor if time[0] % 18 == 0 else 1)
 
-    monkeypatch.setattr(model.Forecaster, "forward", unstable_at_noon)
+    monkeypatch.setattr(model.Forecaster, "forward", unstable_at_times)
     made = made_for(monkeypatch, "--made-frames 96 --teacher", trained)
     assert (
-        made.trajectories.shape == (8, 16) and (made.times[3:128:16] % 12 == 6).all() and everything(made).max() < 2e5
+        made.trajectories.shape == (8, 16) and (made.times[3:128:16] % 18 != 0).all() and everything(made).max() < 2e5
     )
     assert "blew up, and were replaced" in capsys.readouterr().out
     monkeypatch.setattr(model.Forecaster, "forward", lambda *args: forward(*args) * factor)
