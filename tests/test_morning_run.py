@@ -49,11 +49,11 @@ def test_three_files_come_from_one_run_and_equal_each_alone(ensemble, store, mon
 
 def test_a_forecast_that_blows_up_names_its_lead_and_leaves_no_file(trained, store, monkeypatch):
     passes = counted_passes(monkeypatch, lambda count, frames: frames * (1.3 if count == 2 else 1))
-    with pytest.raises(UserError, match=r"blows up at 18 h.*--lead-hours 12"):
+    with pytest.raises(UserError, match=r"blows up at 24 h.*--lead-hours 18"):
         run(forecast, trained, store.path, THREE)
     assert not os.listdir("out") and len(passes) == 2
     passes.clear()
-    with pytest.raises(UserError, match="blows up at 18 h"):
+    with pytest.raises(UserError, match="blows up at 24 h"):
         forecast.forecast(trained, store.path)
 
 

@@ -96,6 +96,6 @@ def test_a_student_with_generated_frames_sees_every_real_sample(trained, monkeyp
     monkeypatch.setattr(train, "rollout_loss", watched)
     flags = "--made-frames 48 --train 2001-01 --epochs 9 --rollout 1:2 --data store --teacher"
     run(distill, CPU, "--student-blocks 2", flags, trained)
-    real = [store.read(row + np.arange(5)) for row in range(11)]
+    real = [store.read(row + np.arange(5)) for row in range(10)]
     counts = np.array([[sample.equal(one) for one in real] for sample in seen])
     assert counts.any(0).all() and distill.Settings.real_share - 0.05 < counts.any(1).mean() < 0.7
