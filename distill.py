@@ -161,9 +161,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
             with watching(last_layers) as changes, watching([module], inputs=True) as maps:
                 one_step(teacher, *batch)
                 one_step(student, *batch)
-            change = (
-                torch.stack(changes).sum(0)[:, : len(student.channels)].float().repeat(1, student.design.frames, 1, 1)
-            )
+            first_frame = torch.stack(changes).sum(0)[:, : len(student.channels)].float()
+            change = first_frame.repeat(1, student.design.frames, 1, 1)
             ones = torch.ones_like(change[:, :1])
             overlap = F.fold(F.unfold(ones, **patch), change.shape[2:], **patch)  # there, each patch gives its share
             x = maps[0].flatten(2) if module is net.head else F.unfold(maps[0][:, :fields], **patch)
@@ -180,7 +179,8 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
     net.embed.weight[:, fields:] = 0
     net.get_parameter("embed.bias")[:keep] = 0
     readout = least_squares(pairs(net.head)).reshape(*net.head.weight.shape[:2], *net.embed.kernel_size)
-    net.head.weight.copy_(F.pad(readout, [int(student.design.overlap)] * 4))  # each token writes only its own patch
+    margin = (net.head.kernel_size[0] - net.embed.kernel_size[0]) // 2  # of a head whose patches overlap
+    net.head.weight.copy_(F.pad(readout, [margin] * 4))  # each token writes only its own patch
     net.get_parameter("head.bias").zero_()
 
 

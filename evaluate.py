@@ -607,13 +607,13 @@ def experiment(model: Forecaster, apart_from: Sequence[str]) -> list:
 
 def groups_of(names: Sequence[str], models: dict[str, Forecaster], apart_from: Sequence[str] = ()) -> list[str]:
     """Each name's group: the runs that differ only in their seed, and in these flags. A forecast file is alone."""
+    whole = {name: experiment(model, ()) for name, model in models.items()}
+    shared = {name: experiment(model, ["seed", *apart_from]) for name, model in models.items()}
 
     def belongs(name: str, group: list[str]) -> bool:
-        if name not in models or group[0] not in models:
+        if name not in models or shared[name] != shared.get(group[0]):
             return False
-        own, first = (experiment(models[x], ["seed", *apart_from]) for x in (name, group[0]))
-        is_repeat = any(experiment(models[name], ()) == experiment(models[x], ()) for x in group)
-        return own == first and not is_repeat  # with the same seed too, it differs in something else, such as precision
+        return all(whole[name] != whole[x] for x in group)  # a repeat differs in something else, such as precision
 
     groups: list[list[str]] = []
     for name in names:
@@ -625,32 +625,28 @@ def groups_of(names: Sequence[str], models: dict[str, Forecaster], apart_from: S
     return [label[name] for name in names]
 
 
-def compare_groups(scores: xr.Dataset, models: dict[str, Forecaster]) -> dict[str, xr.DataArray]:
+def compare_groups(scores: xr.Dataset, models: dict[str, Forecaster]) -> xr.Dataset:
     """The mean, lowest and highest RMSE of each group of seeds; and the same for the headline mean.
 
     That is the mean over the `shown` channels of a model's RMSE, as a share of the first group's mean.
     """
     names = [name for name in scores.model.values.tolist() if name not in BASELINES]
     if len(names) < 2:
-        return {}
-    seed_group = xr.DataArray(groups_of(names, models), dict(model=names))
-    groups = list(dict.fromkeys(seed_group.values.tolist()))
+        return xr.Dataset()
+    seed_group = xr.DataArray(groups_of(names, models), dict(model=names), name="group")
+    series = xr.DataArray(groups_of(names, models, SCHEDULE), dict(model=names))
+    groups, statistics = list(dict.fromkeys(seed_group.values.tolist())), ["mean", "min", "max"]
 
     def over_seeds(values: xr.DataArray) -> xr.DataArray:
-        parts = [values.sel(model=seed_group.model[seed_group == group]) for group in groups]
-        table = [[getattr(part, name)("model", skipna=False) for name in ("mean", "min", "max")] for part in parts]
-        joined = xr.concat([xr.concat(row, "statistic") for row in table], "group")
-        return joined.assign_coords(group=groups, statistic=["mean", "min", "max"])
+        parts = [getattr(values.groupby(seed_group), name)("model", skipna=False) for name in statistics]
+        joined = xr.concat(parts, "statistic").sel(group=groups).transpose("group", ...)
+        return joined.assign_coords(group=groups, statistic=statistics)
 
-    rmse = scores.rmse.sel(channel=scores.shown).reset_coords(drop=True)
+    rmse = scores.rmse.sel(model=names, channel=scores.shown).reset_coords(drop=True)
     group_rmse = over_seeds(rmse)
     headline = (rmse / group_rmse.isel(group=0, statistic=0, drop=True)).mean("shown", skipna=False)
-    series = xr.DataArray(groups_of(names, models, SCHEDULE), dict(model=names))
-    labels = {
-        name: x.reindex(model=scores.model, fill_value="")
-        for name, x in dict(seed_group=seed_group, series=series).items()
-    }
-    return dict(group_rmse=group_rmse, group_headline=over_seeds(headline), **labels)
+    labels = xr.Dataset(dict(seed_group=seed_group, series=series)).reindex(model=scores.model, fill_value="")
+    return labels.assign(group_rmse=group_rmse, group_headline=over_seeds(headline))
 
 
 # ---- Skill against a reference

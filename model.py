@@ -127,6 +127,11 @@ def on_tokens(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
+def wrapped(x: Tensor, axis: int) -> Tensor:
+    """With one more longitude at each end, taken from the other end."""
+    return torch.cat([x.narrow(axis, -1, 1), x, x.narrow(axis, 0, 1)], axis)
+
+
 # ---- Windows and blocks, which both backbones share
 
 
@@ -311,8 +316,7 @@ class Mix(nn.Conv2d):
         nn.init.zeros_(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:  # (B, h, w, D)
-        wrapped = torch.cat([input[:, :, -1:], input, input[:, :, :1]], 2)  # in longitude
-        return input + on_tokens(super().forward, wrapped)
+        return input + on_tokens(super().forward, wrapped(input, 2))
 
 
 class OverlappingHead(nn.ConvTranspose2d):
@@ -469,7 +473,7 @@ class GlobeConv(nn.Conv2d):
         self.wrap = wrap
 
     def forward(self, input: Tensor) -> Tensor:  # (B, D, h, w)
-        return super().forward(torch.cat([input[..., -1:], input, input[..., :1]], -1) if self.wrap else input)
+        return super().forward(wrapped(input, 3) if self.wrap else input)
 
 
 class Residual(nn.Module):

@@ -40,7 +40,7 @@ def training(runs: Sequence[Path]) -> Any:
     synthetic = any((run / "model.pt").exists() and read_record(run).synthetic for run in runs)
     heading = marked("Training (thin) and validation (dots)", synthetic)
     figure, (losses, rates) = panels(["loss", "learning rate"], heading)
-    lowest, highest = np.inf, 0.0
+    every, first = [], []  # the losses that set the picture's bottom, and its top
     for i, (name, run) in enumerate(zip(names, runs, strict=True)):
         with (run / "log.csv").open() as file:
             rows = list(csv.DictReader(file, restval=""))
@@ -52,12 +52,10 @@ def training(runs: Sequence[Path]) -> Any:
         losses.plot(*curve["val_loss"], "o-", color=f"C{i}", label=name)
         losses.plot(*curve["val_persistence"], "_--", color="0.45", label="persistence, on validation")
         rates.plot(*curve["lr"], color=f"C{i}", gid="guide")
-        finite = [
-            x[np.isfinite(x) & (x > 0)] for _, x in (curve[key] for key in ("loss", "val_loss", "val_persistence"))
-        ]
-        lowest = min(lowest, *(x.min(initial=np.inf) for x in finite))
-        highest = max(highest, *(x[:1].max(initial=0) for x in finite[::2]))  # a run that diverges leaves the picture
-    losses.set(xlabel="step", ylabel="weighted error", ylim=(0.9 * lowest, 1.5 * highest) if highest else None)
+        every += [*curve["loss"][1], *curve["val_loss"][1], *curve["val_persistence"][1]]
+        first += [*curve["loss"][1, :1], *curve["val_persistence"][1, :1]]  # a run that diverges leaves the picture
+    every, first = ([x for x in values if 0 < x < np.inf] for values in (every, first))
+    losses.set(xlabel="step", ylabel="weighted error", ylim=(0.9 * min(every), 1.5 * max(first)) if first else None)
     logarithmic(losses, "y")
     rates.set(xlabel="step", ylabel="rate")
     return with_legend(figure)

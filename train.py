@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, YEAR, Design, Forecaster, load, roll_members, save
+from model import BACKBONES, YEAR, Design, Forecaster, Mix, load, roll_members, save
 from muon import Muon
 from support import cli, hardware, processes, runs
 from support.cli import CHANCE, COUNT, REAL, SHARE, WHOLE, Flags, as_typed, flag_group, number
@@ -174,9 +174,10 @@ LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory
 
 # ---- The defaults of each kind of run. In `a | b`, b wins.
 
+BY_RULE = None  # `tuned_schedule` fills this in, once the number of steps is known
 TUNED = dict(
     clock="solar", scaled_head=True, tendencies=True, mix=True, overlap=True, bypass=True, frames=3, dropout=0.0,
-    drop_path=0.0, loss_units="change", optimizer="muon-all", cooldown=0.4,
+    drop_path=0.0, loss_units="change", optimizer="muon-all", cooldown=0.4, momentum=BY_RULE,
 )  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
 DEMO: Flags = dict(recipe="tuned", dim=48, steps=500)
@@ -192,17 +193,15 @@ def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
     backbone = BACKBONES[typed.get("arch", Settings.arch)]
     if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
         raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
-    defaults = backbone.defaults | (DEMO | backbone.demo if demo else {})
-    dim, recipe = ((vars(Settings()) | defaults | typed)[flag] for flag in ("dim", "recipe"))
+    defaults, own_demo = backbone.defaults | (DEMO if demo else {}), backbone.demo if demo else {}
+    dim, recipe = ((vars(Settings()) | defaults | own_demo | typed)[flag] for flag in ("dim", "recipe"))
     if recipe == "tuned":
         defaults |= {flag: value for flag, value in TUNED.items() if flag not in backbone.ignores}
     if recipe == "tuned" or demo:
         most = min(dim // 16, defaults.get("heads", Settings.heads))  # each is 16 wide or more, up to the paper's count
-        defaults["heads"] = max((n for n in range(1, most + 1) if dim % (4 * n) == 0), default=1)
-        defaults["accum"] = 1 if dim <= NARROW else Settings.accum
-    if "ensemble" in typed:
-        defaults |= ENSEMBLE
-    return defaults
+        heads = max((n for n in range(1, most + 1) if dim % (4 * n) == 0), default=1)
+        defaults |= dict(heads=heads, accum=1 if dim <= NARROW else Settings.accum, lr=BY_RULE)
+    return defaults | own_demo | (ENSEMBLE if "ensemble" in typed else {})
 
 
 def tuned_schedule(settings: Settings, steps: int) -> Flags:
@@ -213,7 +212,7 @@ def tuned_schedule(settings: Settings, steps: int) -> Flags:
     """
     shortness = math.sqrt(500 / max(steps, 500))
     lr = 8e-3 * math.sqrt(64 / settings.dim) * math.sqrt(settings.samples_per_step / 4) * shortness
-    momentum = min(Settings.momentum, 1 - 0.15 * shortness) if settings.recipe == "tuned" else Settings.momentum
+    momentum = min(Settings.momentum, 1 - 0.15 * shortness)
     return dict(lr=float(f"{lr:.2g}"), momentum=round(momentum, 2))
 
 
@@ -792,8 +791,9 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
     """
     weights, lr, decay = dict(model.named_parameters()), settings.lr, settings.weight_decay
     ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[settings.optimizer]
-    for_adamw = {"head", "bypass", "mix"}
-    matrices = [name for name in weights if weights[name].ndim in ranks and for_adamw.isdisjoint(name.split("."))]
+    plain = [model.backbone.head, model.backbone.bypass, *(x for x in model.modules() if isinstance(x, Mix))]
+    for_adamw = {weight for layer in plain if layer for weight in layer.parameters()}
+    matrices = [name for name, weight in weights.items() if weight.ndim in ranks and weight not in for_adamw]
     rest = [weight for name, weight in weights.items() if name not in matrices]
     adamw = torch.optim.AdamW(rest, lr, (0.9, 0.95), weight_decay=decay, fused=model.device.type != "meta")
     if not matrices:
@@ -1020,13 +1020,11 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         path = toy.cached(Path(settings.out))
     store = Store(path)
     model = build(settings.design(), store, settings)
-    if settings.recipe == "tuned" or demo:  # only now is the number of steps known
-        given = typed | (model.backbone.demo if demo else {})
-        schedule = {flag: x for flag, x in tuned_schedule(settings, model.record.steps).items() if flag not in given}
-        settings = replace(settings, **schedule)
-        model.record.settings |= schedule
-        model.record.pretraining |= schedule
-    return model, store, settings
+    rule = tuned_schedule(settings, model.record.steps)
+    chosen = {flag: value for flag, value in rule.items() if getattr(settings, flag) is BY_RULE}
+    model.record.settings |= chosen
+    model.record.pretraining |= chosen
+    return model, store, replace(settings, **chosen)
 
 
 def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import sys
 import time
 import zipfile
@@ -71,12 +72,14 @@ def distinct_names(names: Sequence[str], paths: Sequence[Path], taken: Sequence[
 
 def group_names(groups: Sequence[Sequence[str]]) -> list[str]:
     """For each group of names, the words that begin them all, as `base` does base-0 and base-1; or else its first."""
-    wanted = []
-    for first, *others in groups:
-        starts = [
-            first[:i] for i, x in enumerate(first) if x in "-_. " and all(n.startswith(first[:i] + x) for n in others)
-        ]
-        wanted.append(starts[-1] if starts and others else "")
+
+    def shared_words(names: Sequence[str]) -> str:
+        first, *others = names
+        starts = (first[: x.end()] for x in re.finditer("[-_. ]", first))
+        shared = [start for start in starts if all(name.startswith(start) for name in others)]
+        return shared[-1][:-1] if shared and others else ""
+
+    wanted = [shared_words(names) for names in groups]
     taken = [*wanted, *itertools.chain(*groups)]
     return [name if name and taken.count(name) == 1 else names[0] for name, names in zip(wanted, groups, strict=True)]
 

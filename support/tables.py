@@ -65,20 +65,25 @@ def difference_table(scores: xr.Dataset, fewest_starts: int) -> str:
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values, 22)
 
 
+def has_seeds(scores: xr.Dataset) -> bool:
+    """Whether some group has several runs."""
+    return scores.sizes["group"] < (scores.seed_group != "").sum().item()
+
+
 def group_table(scores: xr.Dataset) -> str:
     """Each group of seeds: its mean, its range, and how far its mean is from the first group's."""
     groups = scores.group.values.tolist()
-    rows: list[Row] = []
     seeds = [int((scores.seed_group == group).sum()) for group in groups]
     names = [f"{group} ({n} seeds)" if n > 1 else group for group, n in zip(groups, seeds, strict=True)]
-    parts = {
-        f"{c} in {scores['units'].sel(channel=c).item()}": scores.group_rmse.sel(shown=c) for c in scores.shown.values
-    }
-    parts = parts if max(seeds) > 1 else {}  # or else the tables above have them
-    parts[f"headline mean: the {scores.sizes['shown']} variables above, each as a share of {groups[0]}'s"] = (
-        scores.group_headline
-    )
-    for heading, part in parts.items():
+    title, parts = f"{scores.region.item()} RMSE, beside that of {groups[0]}", {}
+    if has_seeds(scores):  # or else the tables above have each variable
+        title += "\nRuns that differ only in their seed are one group."
+        title += " Where two ranges overlap, the difference may be luck."
+        for channel in scores.shown.values:
+            parts[f"{channel} in {scores['units'].sel(channel=channel).item()}"] = scores.group_rmse.sel(shown=channel)
+    headline = f"headline mean: the {scores.sizes['shown']} variables above, each as a share of {groups[0]}'s"
+    rows: list[Row] = []
+    for heading, part in (parts | {headline: scores.group_headline}).items():
         rows.append((heading, []))
         values = part.transpose("group", "statistic", "lead_hours").values
         for i, (mean, low, high) in enumerate(values):
@@ -88,18 +93,8 @@ def group_table(scores: xr.Dataset) -> str:
             rows.append((f"  {names[i]}", cells))
             if seeds[i] > 1:
                 rows.append(("    range", [f"{a:.4g} to {b:.4g}" for a, b in zip(low, high, strict=True)]))
-    title = f"{scores.region.item()} RMSE, beside that of {groups[0]}"
-    if max(seeds) > 1:
-        title += (
-            "\nRuns that differ only in their seed are one group. Where two ranges overlap, the difference may be luck."
-        )
-    return table(
-        marked(title, scores.synthetic),
-        [f"{lead} h" for lead in scores.lead_hours.values],
-        rows,
-        [*names, "  range"],
-        24,
-    )
+    columns = [f"{lead} h" for lead in scores.lead_hours.values]
+    return table(marked(title, scores.synthetic), columns, rows, [*names, "  range"], 24)
 
 
 def skill_table(scores: xr.Dataset) -> str:
@@ -139,7 +134,7 @@ def report(scores: xr.Dataset, metric: str | None, fewest_starts: int) -> None:
     for name in metrics:
         print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
     if "group" in scores:
-        if scores.sizes["group"] == (scores.seed_group != "").sum():  # each has one seed
+        if not has_seeds(scores):
             print(difference_table(printed(scores), fewest_starts))
         print(group_table(printed(scores)))
     if "skill" in scores:

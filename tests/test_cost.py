@@ -77,3 +77,8 @@ def test_bench_alternates_and_reports_the_rates_of_a_known_clock(capsys, monkeyp
     assert loader.startswith("loader: 96 samples/s") and not os.listdir()
     baseline, ours = (int(count.replace(",", "")) for count in rows["parameters"])
     assert ours - baseline == 3 * 82 * (16 * 2 * 2 + 1)  # one network, but for the head's three more frames
+
+
+def test_the_benchmark_takes_the_tuned_recipe(capsys):
+    run(bench, "--recipe tuned --dim 16 --depths 0 1 0 --grid 16x8 --repeats 1 --no-compile --no-baseline")
+    assert "steps of 4 x 1 samples" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """What --recipe tuned chooses from the width and the length, and what its runs hand on."""
 
 import pytest
+import torch
 
 import distill
 import model
@@ -49,3 +50,37 @@ def test_a_width_and_a_length_are_enough_and_later_runs_get_what_was_chosen(stor
         settings = model.load(name).record.settings
         assert settings["lr"] == pytest.approx(share * chosen["lr"])
         assert (settings["momentum"], settings["loss_units"]) == (chosen["momentum"], "change")
+
+
+@pytest.fixture
+def fork(monkeypatch):
+    """A backbone with a plain head, a matrix that is named as one of Otter's convolutions is, and its own demo."""
+
+    class Fork(model.FuXi):
+        ignores = ()
+        demo = dict(heads=1, accum=2, lr=0.03, frames=1)  # noqa: RUF012
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.mix = torch.nn.Linear(4, 4)
+
+    monkeypatch.setitem(model.BACKBONES, "fork", Fork)
+    return Fork
+
+
+def test_a_backbones_demo_wins_over_the_recipe(fork):
+    assert fork.demo.items() <= train.pretraining_defaults(dict(arch="fork"), demo=True).items()
+
+
+def test_muon_takes_a_layer_for_what_it_is_and_not_for_its_name(fork, store):
+    net, _, settings = started(store, arch="fork", dim=16, depths=[1], steps=1)
+    muon, _ = train.make_optimisers(net, settings, torch.float32)
+    taken = {weight for group in muon.param_groups for weight in group["params"]}
+    assert net.backbone.mix.weight in taken and net.backbone.head.weight not in taken
+
+
+def test_the_regression_start_fits_a_backbone_that_has_no_overlapping_head(fork, store):
+    run(train, CPU, "--arch fork --recipe tuned --dim 16 --depths 2 --steps 2 --out parent --data", store.path)
+    run(distill, "--teacher parent --student-blocks 1 --start regression --steps 1 --out student")
+    student = model.load("student")
+    assert student.design.overlap and student.backbone.head.kernel_size == student.backbone.embed.kernel_size

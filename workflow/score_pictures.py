@@ -93,44 +93,43 @@ class ScorePictures:
         """For several models."""
         return cost in self.scores and bool((self.scores[cost] > 0).sum() > 1)
 
-    def cost(self) -> Any:
+    def mean_error(self) -> tuple[str, xr.DataArray]:
+        """An axis label, and the RMSE in percent of the reference's, as the mean over channels, by model and lead."""
         reference, skill = self.skills()
-        skill = skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(lead_hours=24, method="nearest")
-        figure, (ax,) = self.panels(
-            [""], f"Error at {skill.lead_hours.item()} h against cost, {self.where}", size=(4, 3.5)
-        )
+        return f"RMSE, % of {reference}'s", 100 - skill.mean("channel", skipna=False).dropna("lead_hours", how="all")
+
+    def cost(self) -> Any:
+        label, error = self.mean_error()
+        error = error.sel(lead_hours=24, method="nearest")
+        heading = f"Error at {error.lead_hours.item()} h against cost, {self.where}"
+        figure, (ax,) = self.panels([""], heading, size=(4, 3.5))
         for name in self.models:
-            point = self.scores.forecast_tflop.sel(model=name), 100 - skill.sel(model=name)
+            point = self.scores.forecast_tflop.sel(model=name), error.sel(model=name)
             ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-        ax.set(xlabel="a ten-day forecast (TFLOP)", ylabel=f"RMSE, % of {reference}'s")
+        ax.set(xlabel="a ten-day forecast (TFLOP)", ylabel=label)
         ax.set_xlim(0, 1.1 * self.scores.forecast_tflop.max().item())
         ax.locator_params("x", nbins=5)
         return drawing.with_legend(figure)
 
     def training_time(self) -> Any:
         """A dot for each run. A line joins the groups of seeds in a series that beat all of its shorter ones."""
-        reference, skill = self.skills()
-        timed = self.scores.model[self.scores.training_hours > 0]
-        error = 100 - skill.mean("channel", skipna=False).dropna("lead_hours", how="all").sel(model=timed)
+        label, error = self.mean_error()
+        runs = self.scores.sel(model=self.scores.training_hours > 0)
+        unit, per_hour = ("hours", 1) if runs.training_hours.max() > 2 else ("minutes", 60)
+        times = per_hour * runs.training_hours.values
+        groups, series = (runs.get(name, runs.model).values for name in ("seed_group", "series"))
         leads = [lead for lead in PRINTED_LEADS[:3] if lead in error.lead_hours] or error.lead_hours.values[-1:]
-        hours = self.scores.training_hours.sel(model=timed).values
-        unit, times = ("hours", hours) if hours.max() > 2 else ("minutes", 60 * hours)
-        groups, series = (
-            self.scores.get(x, self.scores.model).sel(model=timed).values for x in ("seed_group", "series")
-        )
-        heading = f"Error against training time, as the mean over {skill.sizes['channel']} variables, {self.where}"
+        heading = f"Error against training time, as the mean over variables, {self.where}"
         figure, axes = self.panels([f"{lead} h" for lead in leads], heading, size=(3.2, 3))
         for lead, ax in zip(leads, axes, strict=True):
-            errors = error.sel(lead_hours=lead).values
+            points = np.stack([times, error.sel(model=runs.model, lead_hours=lead).values], 1)  # (runs, 2)
             for i, name in enumerate(dict.fromkeys(series)):
-                own = series == name
-                x, y = np.array(
-                    sorted((times[groups == g].mean(), errors[groups == g].mean()) for g in {*groups[own]})
-                ).T
-                best = y <= np.fmin.accumulate(y)
-                ax.plot(times[own], errors[own], ".", color=f"C{i}", gid="guide")
-                ax.plot(x[best], y[best], color=f"C{i}", label=name)
-            ax.set(xlabel=f"training time (device-{unit})", ylabel=f"RMSE, % of {reference}'s")
+                means = np.array([points[groups == group].mean(0) for group in {*groups[series == name]}])
+                means = means[means[:, 0].argsort()]
+                best = means[:, 1] <= np.fmin.accumulate(means[:, 1])
+                ax.plot(*points[series == name].T, ".", color=f"C{i}", gid="guide")
+                ax.plot(*means[best].T, color=f"C{i}", label=name)
+            ax.set(xlabel=f"training time (device-{unit})", ylabel=label)
             drawing.logarithmic(ax, "x")
         return drawing.with_legend(figure)
 
