@@ -180,8 +180,7 @@ def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool)
 
 def main(argv: Sequence[str] | None = None) -> None:
     typed = cli.parse_flags(Settings, __doc__, argv, leave_out=("run", "schedule", "fine-tuning"))
-    schedule = dict(steps=STEPS, lr=Settings.lr, momentum=Settings.momentum)  # no rate changes a step's time
-    settings = Settings.resolve(train.pretraining_defaults(typed) | schedule, typed)
+    settings = Settings.resolve(train.pretraining_defaults(typed) | dict(steps=STEPS), typed)
     device = pick_device(settings.device)
     if device.type == "cpu" and not settings.low_memory:
         reuse_freed_memory()  # `Trainer` does, for the whole process, so the baseline has it from its first turn

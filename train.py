@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -174,10 +174,9 @@ LESS_MEMORY = "try a smaller --batch-size with a larger --accum, or --low-memory
 
 # ---- The defaults of each kind of run. In `a | b`, b wins.
 
-BY_RULE = None  # `tuned_schedule` fills this in, once the number of steps is known
 TUNED = dict(
     clock="solar", scaled_head=True, tendencies=True, mix=True, overlap=True, bypass=True, frames=3, dropout=0.0,
-    drop_path=0.0, loss_units="change", optimizer="muon-all", cooldown=0.4, momentum=BY_RULE,
+    drop_path=0.0, loss_units="change", optimizer="muon-all", cooldown=0.4,
 )  # fmt: skip
 ENSEMBLE = dict(noise=32, loss="crps", dropout=0.0, drop_path=0.0)  # the noise alone must make the spread
 DEMO: Flags = dict(recipe="tuned", dim=48, steps=500)
@@ -188,32 +187,34 @@ INHERITED = (
 )  # fmt: skip
 
 
-def pretraining_defaults(typed: Flags, demo: bool = False) -> Flags:
-    """For a new model. With a store and no flags there are none, which gives Otter Base."""
+def pretraining_defaults(typed: Flags, demo: bool = False, steps: int = 1) -> Flags:
+    """For a new model that trains for so many steps. With a store and no flags there are none: that is Otter Base."""
     backbone = BACKBONES[typed.get("arch", Settings.arch)]
     if unused := [as_typed(flag, typed[flag]) for flag in backbone.ignores if flag in typed]:
         raise UserError(f"{unused[0]} does not apply to --arch {typed['arch']}")
     defaults, own_demo = backbone.defaults | (DEMO if demo else {}), backbone.demo if demo else {}
     dim, recipe = ((vars(Settings()) | defaults | own_demo | typed)[flag] for flag in ("dim", "recipe"))
-    if recipe == "tuned":
-        defaults |= {flag: value for flag, value in TUNED.items() if flag not in backbone.ignores}
     if recipe == "tuned" or demo:
         most = min(dim // 16, defaults.get("heads", Settings.heads))  # each is 16 wide or more, up to the paper's count
-        heads = max((n for n in range(1, most + 1) if dim % (4 * n) == 0), default=1)
-        defaults |= dict(heads=heads, accum=1 if dim <= NARROW else Settings.accum, lr=BY_RULE)
+        defaults["heads"] = max((n for n in range(1, most + 1) if dim % (4 * n) == 0), default=1)
+        defaults["accum"] = 1 if dim <= NARROW else Settings.accum
+        flags = vars(Settings()) | defaults | own_demo | typed
+        defaults["lr"] = tuned_rate(dim, flags["batch_size"] * flags["accum"], steps)
+    if recipe == "tuned":
+        defaults |= {flag: value for flag, value in TUNED.items() if flag not in backbone.ignores}
+        defaults["momentum"] = min(Settings.momentum, round(1 - 0.15 * shortness(steps), 2))
     return defaults | own_demo | (ENSEMBLE if "ensemble" in typed else {})
 
 
-def tuned_schedule(settings: Settings, steps: int) -> Flags:
-    """The learning rate and the momentum, from the width, the batch and the length. For Base, the rate is 2.2e-4.
+def shortness(steps: int) -> float:
+    """1 for a short run, which wants large steps that look back on few gradients. For a long run it nears 0."""
+    return math.sqrt(500 / max(steps, 500))
 
-    Muon's step grows as the root of the width, which the rate undoes. A short run wants large steps that look back on
-    few gradients. A long one wants the paper's momentum.
-    """
-    shortness = math.sqrt(500 / max(steps, 500))
-    lr = 8e-3 * math.sqrt(64 / settings.dim) * math.sqrt(settings.samples_per_step / 4) * shortness
-    momentum = min(Settings.momentum, 1 - 0.15 * shortness)
-    return dict(lr=float(f"{lr:.2g}"), momentum=round(momentum, 2))
+
+def tuned_rate(dim: int, samples_per_step: int, steps: int) -> float:
+    """Muon's step grows as the root of the width, which this learning rate undoes. For Base, it is 2.2e-4."""
+    rate = 8e-3 * math.sqrt(64 / dim) * math.sqrt(samples_per_step / 4) * shortness(steps)
+    return float(f"{rate:.2g}")
 
 
 def fine_tuning_defaults(parent: Forecaster, store: Store, typed: Flags) -> Flags:
@@ -1000,7 +1001,6 @@ def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: 
 
 # ---- The command: a new run, a fine-tuning or a resumed run
 
-Kind = TypeVar("Kind", bound=Settings)
 ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the other flags
 
 
@@ -1020,11 +1020,10 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         path = toy.cached(Path(settings.out))
     store = Store(path)
     model = build(settings.design(), store, settings)
-    rule = tuned_schedule(settings, model.record.steps)
-    chosen = {flag: value for flag, value in rule.items() if getattr(settings, flag) is BY_RULE}
-    model.record.settings |= chosen
-    model.record.pretraining |= chosen
-    return model, store, replace(settings, **chosen)
+    settings = Settings.resolve(pretraining_defaults(typed, demo, model.record.steps), typed)  # only now is that known
+    model.record.settings = settings.recorded()
+    model.record.pretraining |= dict(lr=settings.lr, momentum=settings.momentum)
+    return model, store, settings
 
 
 def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
@@ -1045,7 +1044,7 @@ def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
     return model, store, settings
 
 
-def resume(kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
+def resume[Kind: Settings](kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
     """The run in --out at its last save; its store, which may have moved; and its settings, of the class `kind`."""
     out = typed["out"]
     model = load(Path(out, "resume.pt"))
