@@ -82,7 +82,8 @@ def open_zarr(location: str) -> xr.Dataset:
             import fsspec  # noqa: F401
 
             client = dict(trust_env=True, timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=PATIENCE))
-            options = dict(storage_options=dict(client_kwargs=client), consolidated=True, zarr_format=2)
+            storage = dict(client_kwargs=client, retries=0)  # `attempt` tries again, and says so
+            options = dict(storage_options=storage, consolidated=True, zarr_format=2)
     options = options or dict(consolidated=False)
     return xr.open_dataset(location, engine="zarr", chunks=None, cache=False, decode_cf=False, **options)
 

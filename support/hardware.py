@@ -122,10 +122,8 @@ def configure_compiler() -> None:
 
     torch._dynamo.config.recompile_limit = 64  # stages x shifts x training or not x batch sizes
     torch._dynamo.config.suppress_errors = True
-    if hasattr(autograd, "force_non_lazy_backward_lowering"):  # torch 2.9 has neither of these two
-        autograd.force_non_lazy_backward_lowering = True  # or a backward pass fails later, where nothing catches it
-    if hasattr(inductor.triton, "mix_order_reduction"):
-        inductor.triton.mix_order_reduction = False  # it has given wrong gradients of norms (pytorch/pytorch 190796)
+    autograd.force_non_lazy_backward_lowering = True  # or a backward pass fails later, where nothing catches it
+    inductor.triton.mix_order_reduction = False  # it has given wrong gradients of norms (pytorch/pytorch 190796)
 
 
 def reuse_freed_memory() -> None:

@@ -121,7 +121,7 @@ def new_cds(ds):
 
 def weather(frames=8, start="2001-01-01", every=6, grid=GRID, seed=0):
     """A clean dataset of drifting waves, with no symmetry in any axis."""
-    times = np.datetime64(start, "h") + every * np.arange(frames)
+    times = np.datetime64(start, "h") + np.timedelta64(every, "h") * np.arange(frames)
     t, lat, lon = np.ix_(hours(times) / 24.0, np.deg2rad(grid.lat), np.deg2rad(grid.lon))
 
     def field(k):

@@ -212,15 +212,13 @@ def test_kernels_with_known_wrong_results_are_off():
     from torch._inductor import config
 
     small().compile_layers(backend="eager")
-    assert not torch.backends.cuda.cudnn_sdp_enabled() and not getattr(config.triton, "mix_order_reduction", False)
+    assert not torch.backends.cuda.cudnn_sdp_enabled() and not config.triton.mix_order_reduction
 
 
 @pytest.mark.parametrize("failing", ["fw_compiler", "bw_compiler"])
 def test_a_layer_that_fails_to_compile_runs_uncompiled(failing):
     from torch._dynamo.backends.common import aot_autograd
 
-    if failing == "bw_compiler" and torch.__version__ < "2.10":
-        pytest.skip("this torch compiles a backward pass only when it runs")
     compilers = dict.fromkeys(["fw_compiler", "bw_compiler"], lambda graph, _: graph) | {failing: lambda *_: 1 / 0}
     net, past, gradients = small(depths=(0, 0, 1, 0, 0)), torch.randn(1, 4, 2, 17, 32), []
     for _ in range(2):

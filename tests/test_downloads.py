@@ -519,6 +519,7 @@ def test_the_readmes_four_commands_against_servers(sample, samples, era5, serve)
     hub.faults["model.safetensors"], stats.faults["era5_240x121_std.nc"] = ["cut"], ["cut"]
     hub.faults["main"], hub.faults[COMMIT] = [503], [503]
     env = dict(HF_ENDPOINT=hub.url, HF_HOME=str(Path("cache").resolve()), HF_HUB_DISABLE_TELEMETRY="1")
+    env["HF_HUB_ETAG_TIMEOUT"] = "10"  # the default, whatever this shell has set
     output = spawn("pretrained.py", f"--era5 {bucket.url}/{era5.name} --stats {stats.url}", env=env).communicate()[0]
     assert output.endswith("saved runs/otter/model.pt\n"), output
     assert model.load("runs/otter").record.source == dict(
