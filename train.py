@@ -233,7 +233,7 @@ def fine_tuning_defaults(parent: Forecaster, store: Store, typed: Flags) -> Flag
     elif typed.get("rollout", Settings.rollout)[1] > 1:  # the paper's, which starts from pretraining's last rate
         defaults |= dict(batch_size=1, accum=1, lr=rate / 100, warmup=0, final_lr=0.0)
         if parent.record.synthetic:  # the demo
-            defaults |= dict(steps=80, lr=1e-3, val_every=1000)
+            defaults |= dict(steps=80, val_every=1000)
     return defaults
 
 

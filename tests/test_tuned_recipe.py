@@ -52,6 +52,13 @@ def test_a_width_and_a_length_are_enough_and_later_runs_get_what_was_chosen(stor
         assert (settings["momentum"], settings["loss_units"]) == (chosen["momentum"], "change")
 
 
+@pytest.mark.parametrize("demo", [False, True])
+def test_rollouts_take_a_hundredth_of_the_rate(store, demo):
+    parent, _, settings = started(store, dim=32, steps=500)
+    parent.record.synthetic = demo
+    assert train.fine_tuning_defaults(parent, store, dict(rollout=(4, 12)))["lr"] == settings.lr / 100
+
+
 @pytest.fixture
 def fork(monkeypatch):
     """A backbone with a plain head, a matrix that is named as one of Otter's convolutions is, and its own demo."""
