@@ -156,8 +156,8 @@ class Windows(nn.Module):
         self.count = math.ceil(shape[0] / rows), math.ceil(shape[1] / cols)
         self.shift = shifted * (rows // 2), shifted * (cols // 2)  # `shifted` is 0, 1 or, for the other way, -1
         self.coords = np.indices(self.size).reshape(2, -1).T  # (N, 2): row and column within a window
-        lap = (np.arange(self.count[0] * rows) + self.shift[0]) // shape[0]  # rises on crossing the poles
-        lap = lap.reshape(-1, rows).repeat(cols, axis=1).repeat(self.count[1], axis=0)  # (windows, N)
+        by_row = (np.arange(self.count[0] * rows) + self.shift[0]) // shape[0]  # rises on crossing the poles
+        lap = by_row.reshape(-1, rows).repeat(cols, axis=1).repeat(self.count[1], axis=0)  # (windows, N)
         self.allowed = constant(lap[:, None, :, None] == lap[:, None, None, :]) if mask_poles and lap.any() else None
 
     def split(self, x: Tensor) -> Tensor:
