@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -1001,6 +1001,7 @@ def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: 
 
 # ---- The command: a new run, a fine-tuning or a resumed run
 
+Kind = TypeVar("Kind", bound=Settings)
 ADJUSTABLE = "window", "rope", "mask_poles", "dropout", "drop_path", "noise", "frames"  # weights fix the other flags
 
 
@@ -1044,7 +1045,7 @@ def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
     return model, store, settings
 
 
-def resume[Kind: Settings](kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
+def resume(kind: type[Kind], typed: Flags) -> tuple[Forecaster, Store, Kind]:
     """The run in --out at its last save; its store, which may have moved; and its settings, of the class `kind`."""
     out = typed["out"]
     model = load(Path(out, "resume.pt"))
