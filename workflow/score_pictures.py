@@ -15,6 +15,11 @@ from workflow import drawing
 BASELINE_STYLES = dict(persistence=dict(color="0.45", ls="--"), climatology=dict(color="0.45", ls=":"))
 
 
+def mean_error(skill: xr.DataArray) -> xr.DataArray:
+    """The RMSE in percent of the reference's, as the mean over channels, by model and lead."""
+    return 100 - skill.mean("channel", skipna=False).dropna("lead_hours", how="all")
+
+
 class ScorePictures:
     def __init__(self, scores: xr.Dataset, box: Box, lead: int | None, asked: Sequence[str] | None) -> None:
         self.lead = lead or int(scores.lead_hours[0])
@@ -93,33 +98,29 @@ class ScorePictures:
         """For several models."""
         return cost in self.scores and bool((self.scores[cost] > 0).sum() > 1)
 
-    def mean_error(self) -> tuple[str, xr.DataArray]:
-        """An axis label, and the RMSE in percent of the reference's, as the mean over channels, by model and lead."""
-        reference, skill = self.skills()
-        return f"RMSE, % of {reference}'s", 100 - skill.mean("channel", skipna=False).dropna("lead_hours", how="all")
-
     def cost(self) -> Any:
-        label, error = self.mean_error()
-        error = error.sel(lead_hours=24, method="nearest")
+        reference, skill = self.skills()
+        error = mean_error(skill).sel(lead_hours=24, method="nearest")
         heading = f"Error at {error.lead_hours.item()} h against cost, {self.where}"
         figure, (ax,) = self.panels([""], heading, size=(4, 3.5))
         for name in self.models:
             point = self.scores.forecast_tflop.sel(model=name), error.sel(model=name)
             ax.plot(*point, "o", color=f"C{self.names.index(name)}", label=name)
-        ax.set(xlabel="a ten-day forecast (TFLOP)", ylabel=label)
+        ax.set(xlabel="a ten-day forecast (TFLOP)", ylabel=f"RMSE, % of {reference}'s")
         ax.set_xlim(0, 1.1 * self.scores.forecast_tflop.max().item())
         ax.locator_params("x", nbins=5)
         return drawing.with_legend(figure)
 
     def training_time(self) -> Any:
         """A dot for each run. A line joins the groups of seeds in a series that beat all of its shorter ones."""
-        label, error = self.mean_error()
+        reference, skill = self.skills()
+        error = mean_error(skill)
         runs = self.scores.sel(model=self.scores.training_hours > 0)
         unit, per_hour = ("hours", 1) if runs.training_hours.max() > 2 else ("minutes", 60)
         times = per_hour * runs.training_hours.values
         groups, series = (runs.get(name, runs.model).values for name in ("seed_group", "series"))
         leads = [lead for lead in PRINTED_LEADS[:3] if lead in error.lead_hours] or error.lead_hours.values[-1:]
-        heading = f"Error against training time, as the mean over variables, {self.where}"
+        heading = f"Error against training time, as the mean over {skill.sizes['channel']} variables, {self.where}"
         figure, axes = self.panels([f"{lead} h" for lead in leads], heading, size=(3.2, 3))
         for lead, ax in zip(leads, axes, strict=True):
             points = np.stack([times, error.sel(model=runs.model, lead_hours=lead).values], 1)  # (runs, 2)
@@ -129,7 +130,7 @@ class ScorePictures:
                 best = means[:, 1] <= np.fmin.accumulate(means[:, 1])
                 ax.plot(*points[series == name].T, ".", color=f"C{i}", gid="guide")
                 ax.plot(*means[best].T, color=f"C{i}", label=name)
-            ax.set(xlabel=f"training time (device-{unit})", ylabel=label)
+            ax.set(xlabel=f"training time (device-{unit})", ylabel=f"RMSE, % of {reference}'s")
             drawing.logarithmic(ax, "x")
         return drawing.with_legend(figure)
 
