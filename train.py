@@ -342,7 +342,9 @@ def inherited_periods(record: Record, times: np.ndarray, train: Period | None, v
     return Periods(train, val, None)
 
 
-def choose_periods(store: Store, settings: Settings, parent: Forecaster | None, relearns: bool) -> Periods:
+def choose_periods(
+    store: Store, settings: Settings, parent: Forecaster | None = None, relearns: bool = False
+) -> Periods:
     train, val = (store.period(text) if text else None for text in (settings.train, settings.val))
     if parent:
         train = train or inherited_training_period(parent, store.times, rollouts=settings.targets > settings.frames)
@@ -429,6 +431,11 @@ def loses_seasons(parent: Forecaster, store: Store, train: Period, allowed: bool
 WHOLES = {"": 1.0, "1": 1.0, "~": 1.0, "fraction": 1.0, "%": 100.0, "percent": 100.0}  # by the units of a share
 
 
+def count_steps(store: Store, settings: Settings, train: Period) -> int:
+    samples = store.samples(train, BACKBONES[settings.arch].history, settings.targets)
+    return settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
+
+
 def build(
     design: Design, store: Store, settings: Settings, parent: Forecaster | None = None, relearns: bool = False
 ) -> Forecaster:
@@ -436,8 +443,7 @@ def build(
     if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
     periods = choose_periods(store, settings, parent, relearns)
-    samples = store.samples(periods.train, BACKBONES[design.arch].history, settings.targets)
-    steps = settings.steps or math.ceil(settings.epochs * len(samples) / settings.samples_per_step)
+    steps = count_steps(store, settings, periods.train)
     design = fit_design_to_data(design, store, periods.train, parent)
     check_memory(design, store, settings)
 
@@ -1020,11 +1026,9 @@ def start_pretraining(typed: Flags) -> tuple[Forecaster, Store, Settings]:
         print(f"No data at {DEFAULT_STORE}, so this is the demo: a small model of a synthetic toy planet.", flush=True)
         path = toy.cached(Path(settings.out))
     store = Store(path)
-    model = build(settings.design(), store, settings)
-    settings = Settings.resolve(pretraining_defaults(typed, demo, model.record.steps), typed)  # only now is that known
-    model.record.settings = settings.recorded()
-    model.record.pretraining |= dict(lr=settings.lr, momentum=settings.momentum)
-    return model, store, settings
+    steps = count_steps(store, settings, choose_periods(store, settings).train)
+    settings = Settings.resolve(pretraining_defaults(typed, demo, steps), typed)  # the rate depends on the length
+    return build(settings.design(), store, settings), store, settings
 
 
 def start_fine_tuning(typed: Flags) -> tuple[Forecaster, Store, Settings]:
