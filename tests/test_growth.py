@@ -37,9 +37,10 @@ def noise(frames, channels, grid):
 
 @on_linux
 def test_more_starts_take_no_more_memory():
-    noise(160, 10, Grid.regular(120, 61))
-    flags = "persistence --data store --lead-hours 120 --test"
-    few, many = (peak("evaluate.py", flags, f"2001-01-09:{end}") for end in ("2001-01-12", "2001-02-04"))
+    """A peak varies by a few of the result's arrays, so the maps are small and few. A leak grows with the starts."""
+    noise(2000, 10, Grid.regular(60, 31))
+    flags = "persistence --data store --train 2001-01-01:2001-01-08 --lead-hours 24 --test"
+    few, many = (peak("evaluate.py", flags, f"2001-01-09:{end}") for end in ("2001-01-12", "2002-05-12"))
     assert many < few + 40e6
 
 
