@@ -7,6 +7,7 @@ It times train.py's own step, loader included, on a store of random numbers in t
 baseline is the same network, precision and regularisation in a textbook loop: uncompiled, under autocast,
 with torch's own attention, dropout, Muon and AdamW, and one frame a pass. Both drop the same layers. They
 take turns, so that a slow spell of the machine falls on both, and every figure is a median over the turns.
+A third column has our step in int8, if the device has 8-bit units or --precision asks for it.
 """
 
 import ctypes
@@ -32,7 +33,7 @@ import train
 from data import Store, append, create_store
 from evaluate import TEN_DAYS, pass_flops, pass_seconds
 from model import Forecaster, attend
-from support import cli
+from support import cli, int8
 from support.files import is_writable
 from support.grids import Grid
 from support.hardware import Dropout, pick_device, pick_precision, precision_name, reuse_freed_memory, seconds
@@ -155,8 +156,12 @@ def cell(values: np.ndarray) -> str:
     return f"{values[0]:,}" if values.dtype == int else f"{np.median(values):.4g}"
 
 
-def speed_up(name: str, ratios: np.ndarray) -> str:
-    return f"{name}: {np.median(ratios):.2f} x the baseline's speed, from {ratios.min():.2f} to {ratios.max():.2f}"
+def compare(rows: dict[str, dict[str, np.ndarray]], side: str, other: str, words: str) -> float:
+    """Print how much faster one side is than another, turn by turn. Returns the median for training."""
+    training, forecast = rows[TRAINING][side] / rows[TRAINING][other], rows[FORECAST][other] / rows[FORECAST][side]
+    for name, ratios in ("forecast", forecast), ("training", training):
+        print(f"{name}: {np.median(ratios):.2f} x {words}, from {ratios.min():.2f} to {ratios.max():.2f}")
+    return float(np.median(training))
 
 
 def loader_rate(store: Store, device: torch.device, batch_size: int, cold: bool) -> float:
@@ -184,8 +189,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = pick_device(settings.device)
     if device.type == "cpu" and not settings.low_memory:
         reuse_freed_memory()  # `Trainer` does, for the whole process, so the baseline has it from its first turn
-    sides = dict(baseline=replace(settings, frames=1)) if settings.baseline else {}
-    sides["nanoOtter"] = settings
+    chosen = "int8" if settings.precision == "int8" else "nanoOtter"
+    floats = replace(settings, precision=None) if chosen == "int8" else settings
+    sides = dict(baseline=replace(floats, frames=1)) if settings.baseline else {}
+    sides["nanoOtter"] = floats
+    if chosen == "int8" or (int8.is_native(device) and not settings.precision):
+        sides["int8"] = replace(settings, precision="int8")
     turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     disk = "." if is_writable(Path()) else None  # the system's folder may be in memory
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=disk) as folder:
@@ -198,20 +207,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
             loader += f", {loader_rate(store, device, settings.batch_size, cold=True):.0f} with a cold cache"
 
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    name = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
+    )
     precision = precision_name(pick_precision(settings.precision, device, settings.dim))
     steps = f"steps of {settings.batch_size} x {settings.accum} samples"
     print(f"{name}, torch {torch.__version__}, {precision}, {store.grid}, {steps}")
     print(f"{'':36}" + "".join(f"{side:>20}" for side in sides))
-    rows = {row: [np.array([x[row] for x in turns[side]]) for side in sides] for row in turns["nanoOtter"][0]}
+    rows = {row: {side: np.array([x[row] for x in turns[side]]) for side in sides} for row in turns[chosen][0]}
     for row, columns in rows.items():
-        print(f"{row:36}" + "".join(f"{cell(values):>20}" for values in columns))
+        print(f"{row:36}" + "".join(f"{cell(values):>20}" for values in columns.values()))
     print(loader)
+    if "int8" in sides:
+        compare(rows, "int8", "nanoOtter", f"as fast in int8 as in {precision}")
     if settings.baseline:
-        training = rows[TRAINING][1] / rows[TRAINING][0]  # turn by turn
-        print(speed_up("forecast", rows[FORECAST][0] / rows[FORECAST][1]))
-        print(speed_up("training", training))
-        print(f"speed-up: {np.median(training):.2f} x")
+        speed_up = compare(rows, chosen, "baseline", "the baseline's speed")
+        print(f"speed-up: {speed_up:.2f} x")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ from support.cli import command
 from support.errors import UserError
 from support.files import atomic
 from support.grids import Grid
+from support.hardware import upload
 from support.periods import STEP, Period, dates, spread
 from support.variables import Channel, is_accumulated
 
@@ -245,7 +246,7 @@ class Store:
             asked = time.monotonic()
             for parts in prefetch(fetch, requests, ahead=3):
                 self.waited += time.monotonic() - asked
-                times, *packed = (part.to(device, non_blocking=True) for part in parts)
+                times, *packed = (upload(part, device) for part in parts)
                 yield unpack(*packed), times
                 asked = time.monotonic()
 

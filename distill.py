@@ -203,7 +203,7 @@ def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Foreca
     if settings.start == "teacher":
         train.copy_weights(teacher, student, settings.anchors)
     elif settings.start == "regression":
-        device = hardware.pick_device(settings.device)
+        device = hardware.float64_device(hardware.pick_device(settings.device))
         regression_start(student.to(device), teacher.shallow_copy().place(device, settings.precision), store)
     return student
 

@@ -520,7 +520,7 @@ def run_forecasts(
     """Score the candidates and the baselines, `batch` starts at a time."""
     store, leads, columns = evalset.store, evalset.leads, evalset.store.columns(evalset.channels)
     names = [*(candidate.name for candidate in candidates), *(BASELINES if climatology else ["persistence"])]
-    scorer = Scorer(evalset, names, device)
+    scorer = Scorer(evalset, names, scoring := hardware.float64_device(device))
     groups = [evalset.starts[i : i + batch] for i in range(0, len(evalset.starts), batch)]
     batches = store.batches((needed for rows in groups for needed in evalset.rows_to_read(rows)), device)
     for rows in tqdm(groups, "score", unit="batch", disable=None):
@@ -529,11 +529,11 @@ def run_forecasts(
         persistence, has_truth = past[:, -1:, columns], torch.tensor(evalset.has_truth(rows), device=device)
         for i, (truth, _) in enumerate(itertools.islice(batches, len(leads))):
             truth[~has_truth[:, i]] = torch.nan
-            forecasts, climate = [*map(next, rollouts), persistence], None
+            forecasts, climate = [x.to(scoring) for x in (*map(next, rollouts), persistence)], None
             if climatology:
-                forecasts.append(climatology.at(evalset.valid_times(rows)[:, i]).to(device)[:, None, columns])
+                forecasts.append(climatology.at(evalset.valid_times(rows)[:, i]).to(scoring)[:, None, columns])
                 climate = forecasts[-1][:, 0] if climatology.gives_anomalies else None
-            scorer.add(i, forecasts, truth[:, columns], climate)
+            scorer.add(i, forecasts, truth[:, columns].to(scoring), climate)
     return scorer.dataset()
 
 
@@ -775,7 +775,8 @@ def score(
     check_members_fit([*models.values()], members, min(batch_size, len(evalset.starts)), LESS_MEMORY, scored=True)
     climatology = choose_climatology(evalset, Period.parse(train) if train else None)
     cost, batches = costs(models), math.ceil(len(evalset.starts) / batch_size)
-    for model in models.values():
+    for name, model in models.items():
+        print(f"{name} runs on {device}, in {model.precision_name}", flush=True)
         model.maybe_compile(compile, batches * model.passes(evalset.leads[-1]), batch_size * members)
     scores = describe(run_forecasts(candidates, evalset, climatology, batch_size, device), candidates, evalset)
     scores.update(cost.reindex(model=scores.model))

@@ -29,7 +29,7 @@ from formats.fields import Field
 from formats.forecast_files import ForecastFiles
 from formats.forecasts import Layout, joined, write
 from formats.places import interpolate, parse_places
-from model import Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
+from model import Forecaster, check_members_fit, ensemble_size, forecast_members, load
 from support.cli import MIRROR, REAL, Parser, command, inference_flags
 from support.errors import UserError, listed
 from support.grids import parse_region
@@ -40,6 +40,7 @@ from support.variables import SYNTHETIC, labels, limits, marked, picked
 from train import out_of_season
 from workflow.analysis import Analysis, Initial, Start, initial_frames
 from workflow.outputs import Outputs
+from workflow.rounding import place_for
 
 LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 
@@ -50,7 +51,7 @@ LESS_MEMORY = "ask for fewer --members, or another --device or --precision"
 def layout_of(model: Forecaster, initial: Initial, name: str, from_ecmwf: bool, seed: int) -> Layout:
     record = model.record.shareable()
     attrs: dict[str, Any] = dict(title=SYNTHETIC if record.synthetic else "Forecast", synthetic=int(record.synthetic))
-    attrs |= dict(model=name, source=f"nanoOtter, {model.design.arch}")
+    attrs |= dict(model=name, source=f"nanoOtter, {model.design.arch}", precision=model.precision_name)
     attrs["trained_on"] = " ".join(map(str, record.trained_on))
     if model.identity:
         attrs["checkpoint"] = model.identity
@@ -105,19 +106,20 @@ def forecast(
 
     A loaded model runs where and as it is, unless `device` or `precision` says otherwise. It is never changed.
     """
-    if isinstance(checkpoint, str | Path):
-        model, name = place_from_file(load(checkpoint), device, precision), run_name(checkpoint)
-    else:
-        model, name = checkpoint, checkpoint.design.arch
-        if device or precision:
-            model = model.shallow_copy().place(pick_device(device or model.device), precision)
-    members = ensemble_size([model], members)
-    values = lead_steps(lead_hours) * members * len(model.channels) * math.prod(model.grid.shape)
+    model = checkpoint if isinstance(checkpoint, Forecaster) else load(checkpoint)
+    members, steps = ensemble_size([model], members), lead_steps(lead_hours)
+    values = steps * members * len(model.channels) * math.prod(model.grid.shape)
     size = 2 * 4 * values  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
-    check_members_fit([model], members, 1, "ask for fewer")
     initial = initial_frames(model, analysis, start)
     check_season(model, initial.time, any_season)
+    if isinstance(checkpoint, str | Path):
+        model, name = place_for(model, initial, members * model.passes(steps), device, precision), run_name(checkpoint)
+    else:
+        name = model.design.arch
+        if device or precision:
+            model = model.shallow_copy().place(pick_device(device or model.device), precision)
+    check_members_fit([model], members, 1, "ask for fewer")
     layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf", seed)
     frames = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
     return joined(layout.dataset(frame, STEP * step) for step, frame in frames)
@@ -209,8 +211,9 @@ def write_forecast(args: argparse.Namespace, outputs: Outputs) -> int | None:
     check_season(model, initial.time, args.any_season)
     outs = outputs.requests(initial.time)
 
-    place_from_file(model, args.device, args.precision)
+    model = place_for(model, initial, members * model.passes(steps), args.device, args.precision)
     check_members_fit([model], members, 1, LESS_MEMORY)
+    print(f"running on {model.device}, in {model.precision_name}", flush=True)
     model.maybe_compile(args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"], args.seed)
     layout = layout._replace(channels=channels)

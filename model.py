@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import hardware, runs
+from support import hardware, int8, runs
 from support.cli import Flags
 from support.errors import UserError, first_line
 from support.files import atomic
@@ -81,8 +81,8 @@ class Design:
         return self.noise > 0 or self.dropout_ensemble
 
     def precision_on(self, device: torch.device, asked: Precision = None) -> torch.dtype:
-        """The precision of its forecasts."""
-        if self.published and not asked:
+        """The floats of its forecasts."""
+        if self.published and (not asked or hardware.is_int8(asked)):
             if device.type == "cuda":
                 asked = "float16"  # the only one that the authors use
             elif not self.bfloat16_checked:
@@ -277,10 +277,10 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.windows = design.heads, windows
         head_dim = design.dim // design.heads
-        self.qkv = nn.Linear(design.dim, 3 * design.dim, bias=False)
+        self.qkv = int8.Linear(design.dim, 3 * design.dim, bias=False)
         self.norm = nn.RMSNorm(head_dim, 1e-6, elementwise_affine=False) if design.qk_norm else nn.Identity()
         self.rope = Rope(windows.coords, head_dim) if design.rope else nn.Identity()
-        self.out = nn.Linear(design.dim, design.dim)
+        self.out = int8.Linear(design.dim, design.dim)
         self.dropout = Dropout(design.dropout)
 
     def forward(self, x: Tensor) -> Tensor:  # (B, h, w, D)
@@ -297,9 +297,9 @@ class FeedForward(nn.Module):
         super().__init__()
         self.gated = design.ffn == "swiglu"
         hidden = 128 * math.ceil(8 * design.dim / 3 / 128) if self.gated else 4 * design.dim
-        self.up = nn.Linear(design.dim, 2 * hidden if self.gated else hidden)
+        self.up = int8.Linear(design.dim, 2 * hidden if self.gated else hidden)
         self.dropout = Dropout(design.dropout)
-        self.out = nn.Linear(hidden, design.dim)
+        self.out = int8.Linear(hidden, design.dim)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gated:
@@ -429,10 +429,10 @@ class CosineAttention(nn.Module):
     def __init__(self, design: Design, windows: Windows) -> None:
         super().__init__()
         self.heads, self.windows = design.heads, windows
-        self.qkv = nn.Linear(design.dim, 3 * design.dim)
+        self.qkv = int8.Linear(design.dim, 3 * design.dim)
         self.log_scale = nn.Parameter(torch.full((design.heads, 1, 1), math.log(10)))
         self.bias = nn.Sequential(nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, design.heads, bias=False))
-        self.out = nn.Linear(design.dim, design.dim)
+        self.out = int8.Linear(design.dim, design.dim)
         pairs = (windows.coords[:, None] - windows.coords[None]).reshape(-1, 2)
         offsets, which = np.unique(pairs, axis=0, return_inverse=True)
         offsets = 8 * offsets / np.maximum(np.array(windows.size) - 1, 1)
@@ -549,16 +549,18 @@ class Clock(nn.Module):
         super().__init__()
         self.design, self.size, self.shape = design, dict(fourier=32, solar=7, none=0)[design.clock], grid.shape
         self.lat, self.lon = constant(np.deg2rad(grid.lat)[:, None]), constant(np.deg2rad(grid.lon))
-        self.periods = nn.Buffer(log_spaced(3, 8760, self.size // 2, design.published), persistent=False)
+        self.periods = log_spaced(3, 8760, self.size // 2, design.published)  # float64, so it stays on the CPU
 
     def forward(self, time: Tensor) -> Tensor:  # (B,) to (B, size, H, W)
+        device, time = time.device, time.to(hardware.float64_device(time.device))
         held, longest = torch.full_like(time, self.design.held_at), self.design.longest_wave
         if self.design.clock != "solar":
-            elapsed = torch.where(self.periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
-            return fourier(elapsed, self.periods)[..., None, None].expand(-1, -1, *self.shape)
-        day = 2 * math.pi * (time.double() / 24 % 1).float()[:, None, None]
+            periods = hardware.upload(self.periods, time.device)
+            elapsed = torch.where(periods > longest, held[:, None], time[:, None]) - int(hours("1979"))
+            return fourier(elapsed, periods).to(device)[..., None, None].expand(-1, -1, *self.shape)
+        day = 2 * math.pi * (time.double() / 24 % 1).float().to(device)[:, None, None]
         date = held if longest < YEAR else time
-        year = 2 * math.pi * (date.double() / YEAR % 1).float()[:, None, None]
+        year = 2 * math.pi * (date.double() / YEAR % 1).float().to(device)[:, None, None]
         local, tilt = day + self.lon, -0.409 * torch.cos(year + 0.172)  # from midnight; the solstice is 10 days early
         daily = [self.lat.cos() * wave(k * local) for k in (1, 2) for wave in (torch.sin, torch.cos)]
         sun = self.lat.sin() * tilt.sin() - self.lat.cos() * tilt.cos() * local.cos()  # cosine of the zenith angle
@@ -592,7 +594,7 @@ class Forecaster(nn.Module):
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
         self.is_input = constant(np.array([channel in self.inputs for channel in channels])[:, None, None])
         self.varies = constant(np.array([str(channel) not in design.unchanging for channel in channels])[:, None, None])
-        self.precision = torch.float32  # of the backbone's products
+        self.precision = torch.float32  # of the backbone's products, except those that are in 8 bits
 
     @property
     def scale(self) -> Tensor:
@@ -611,6 +613,14 @@ class Forecaster(nn.Module):
     def tokens(self) -> list[int]:
         """The number of tokens in each layer."""
         return [math.prod(module.shape) for module in self.modules() if isinstance(module, Windows)]
+
+    @property
+    def int8_layers(self) -> list[int8.Linear]:
+        return [module for module in self.modules() if isinstance(module, int8.Linear) and module.rows is not None]
+
+    @property
+    def precision_name(self) -> str:
+        return "int8 and " * bool(self.int8_layers) + hardware.precision_name(self.precision)
 
     def passes(self, steps: int) -> int:
         """The forward passes in a rollout of so many 6-hour steps."""
@@ -671,7 +681,7 @@ class Forecaster(nn.Module):
         if not self.design.noise:
             return None
         noise = torch.stack([torch.randn(self.design.noise, generator=generator) for generator in generators])
-        return noise.to(self.device, non_blocking=True)
+        return hardware.upload(noise, self.device)
 
     def with_holes(self, frames: Tensor) -> Tensor:
         return frames if self.holes is None else frames.masked_fill(self.holes, torch.nan)
@@ -680,15 +690,33 @@ class Forecaster(nn.Module):
         """The lowest and the highest value of a forecast, as (2, C, 1, 1). Most channels have no limit."""
         learnt = {name: (low, high) for name, low, high in self.design.bounds}
         pairs = torch.tensor([learnt.get(channel.name) or natural_bounds(channel) for channel in self.channels])
-        return pairs.T.to(self.device, non_blocking=True)[..., None, None]
+        return hardware.upload(pairs.T, self.device)[..., None, None]
 
-    def place(self, device: torch.device, precision: Precision = None) -> "Forecaster":
-        """Like `to`, but only the weights of matrix products and convolutions take the precision."""
+    def place(self, device: torch.device, precision: Precision = None, from_file: bool = False) -> "Forecaster":
+        """Like `to`, but only the weights of products take the precision, and int8 is only for those in the blocks.
+
+        `from_file` takes less memory: each large weight is read alone, and let go once it is rounded.
+        """
+        in_8_bits, done = hardware.is_int8(precision), self.int8_layers
+        if done and precision and not in_8_bits:
+            raise UserError(f"this model's weights are rounded to int8; load it again to run it in {precision}")
         self.precision = self.design.precision_on(device, precision)
-        for module in self.modules():
-            if isinstance(module, hardware.PRODUCTS):
-                module.to(device, self.precision)
+        for name, module in self.named_modules():
+            if isinstance(module, hardware.PRODUCTS) and module not in done:
+                if from_file and (in_8_bits or self.precision != torch.float32):
+                    self.reread(f"{name}.weight")
+                if in_8_bits and isinstance(module, int8.Linear):
+                    module.to(device).round(self.training)
+                else:
+                    module.to(device, self.precision)
         return self.to(device)
+
+    def reread(self, name: str) -> None:
+        """Map a large weight from the checkpoint on its own, so that its memory is freed with it."""
+        if (weight := self.get_parameter(name)).numel() > 2**22:
+            saved = read_checkpoint(self.path, verify=False)
+            if saved["identity"] == self.identity:  # a live run may have saved since
+                weight.data = saved["weights"][name]
 
     def shallow_copy(self) -> "Forecaster":
         """A copy that shares the weights' memory, and can be placed without changing this one."""
@@ -860,13 +888,4 @@ def load(path: str | Path, allow_changed_code: bool = False) -> Forecaster:
 
 
 def place_from_file(model: Forecaster, device: Device, precision: Precision) -> Forecaster:
-    """`model.place`, with less memory: each large weight is read alone from its file, and let go once it is rounded."""
-    device = hardware.pick_device(device)
-    precision = model.design.precision_on(device, precision)
-    for name, module in model.named_modules():
-        if precision != torch.float32 and isinstance(module, hardware.PRODUCTS) and module.weight.numel() > 2**22:
-            saved = read_checkpoint(model.path, verify=False)
-            if saved["identity"] == model.identity:  # a live run may have saved since
-                module.weight.data = saved["weights"][f"{name}.weight"]
-                module.to(device, precision)
-    return model.place(device, precision)
+    return model.place(hardware.pick_device(device), precision, from_file=True)

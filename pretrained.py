@@ -24,7 +24,7 @@ from data import DEFAULT_STORE, Store, is_store
 from formats import downloads
 from formats.files import open_zarr
 from formats.frames import Reader
-from model import Design, Forecaster, roll_members, save
+from model import Design, Forecaster, save
 from support import runs
 from support.cli import Parser, command
 from support.errors import UserError, attempt, first_line, listed, needs_extra
@@ -36,6 +36,7 @@ from support.record import Record
 from support.variables import OTTER_STATICS, Channel, named_channels
 from workflow.analysis import Initial, initial_frames
 from workflow.choosing import usable
+from workflow.rounding import check_rounding, last_frame
 
 NAMES = "otter", "otter-xl", "otter-xl-crps", "otter-xl-0.25deg"  # of jonasscholz's repositories, under the MIT licence
 IN_THOUSANDS = "geopotential", "geopotential_at_surface", "mean_sea_level_pressure"  # in their statistics
@@ -204,15 +205,6 @@ class Check(NamedTuple):
     judge: Callable[[np.ndarray], tuple[bool, str]]  # whether a forecast passes, and how it did
 
 
-@torch.no_grad()
-def forecast_from(model: Forecaster, initial: Initial, steps: int) -> np.ndarray:
-    """Also sets the size of a 6-hour change, which is not published."""
-    past = torch.from_numpy(initial.frames)
-    model.change[:, 0, 0] = past.diff(dim=0).square().mean((0, 2, 3)).sqrt()
-    *_, last = roll_members(model, past[None], torch.tensor([initial.time]), steps, seeds=[0])
-    return last[0].numpy()
-
-
 def rms(model: Forecaster, difference: np.ndarray, columns: Any = slice(None)) -> float:
     """Of (C, H, W) values, in standard deviations."""
     error = torch.from_numpy(difference) / model.scale[columns]
@@ -260,21 +252,22 @@ def beat_persistence(model: Forecaster, era5: Sequence[str]) -> Check:
 
 def prove(model: Forecaster, check: Check) -> None:
     """It must pass in float32. If this CPU would rather run it in bfloat16, also find out whether it may."""
-    exact = forecast_from(model, check.initial, check.steps)
-    passed, result = check.judge(exact)
+    changes = torch.from_numpy(check.initial.frames).diff(dim=0)
+    model.change[:, 0, 0] = changes.square().mean((0, 2, 3)).sqrt()  # the size of a 6-hour change is not published
+    exact = last_frame(model, check.initial, check.steps)
+    passed, result = check.judge(exact.numpy())
     result = f"the {STEP * check.steps} h forecast from {dates(check.initial.time)} {result}"
     if not passed:
         raise UserError(f"{result}; nothing was saved. Is --era5 their ERA5?")
     print(result, flush=True)
     if pick_precision(None, model.device, model.design.dim) == torch.bfloat16:
         model.precision = torch.bfloat16
-        rounded = forecast_from(model, check.initial, check.steps)
-        moved, change = rounded - exact, exact - check.initial.frames[-1]  # by field: a mean would hide one's harm
-        worst = np.max([rms(model, moved[[i]], [i]) / rms(model, change[[i]], [i]) for i in range(len(change))])
-        safe = bool(check.judge(rounded)[0] and worst <= TOLERANCE)
+        rounded = last_frame(model, check.initial, check.steps)
+        near, result = check_rounding(model, check.initial, exact, rounded)
+        safe = near and bool(check.judge(rounded.numpy())[0])
         model.design, model.precision = replace(model.design, bfloat16_checked=safe), torch.float32
         verdict = "passes, so a CPU will use that" if safe else "fails, so a CPU will use float32"
-        print(f"in bfloat16 a field moves by up to {worst:.1%} of its change; the check {verdict}")
+        print(f"in bfloat16, {result}; the check {verdict}")
 
 
 # ---- The command

@@ -23,6 +23,7 @@ import model
 import train
 from model import Design, Forecaster
 from muon import Muon, orthogonalise
+from support import int8
 from support.grids import Grid, harmonics
 from support.periods import Period, Periods, hours
 from support.variables import Channel
@@ -248,6 +249,22 @@ def test_bfloat16_keeps_a_small_change_to_a_large_field():
     net.mean.fill_(54000), net.std.fill_(3000), net.backbone.head.weight.zero_(), net.backbone.head.bias.fill_(2**-10)
     past = 54000 + 3000 * torch.randn(1, 4, 2, 17, 32)
     assert torch.allclose(step_once(net, past) - past[:, -1], torch.tensor(3000 * 2**-10), atol=0.01)
+
+
+@pytest.mark.parametrize("outlier", [1, 100])
+def test_the_three_products_in_8_bits_follow_floats(outlier):
+    layer, x, grad = int8.Linear(96, 80), torch.randn(2, 50, 96), torch.randn(2, 50, 80)
+    x[..., 3] *= outlier
+    grad[..., 5] /= outlier
+    layer.weight.data[:, 3] /= outlier
+    layer.weight.data[5] *= outlier
+    w, rows = layer.weight.detach(), grad.flatten(0, 1)
+    expected = x @ w.T + layer.bias, grad @ w, rows.T @ x.flatten(0, 1), rows.sum(0)
+    layer.round(trains=True)
+    y = layer(x.requires_grad_())
+    for ours, exact in zip([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)], expected, strict=True):
+        ours, exact = (value.reshape(-1, value.size(-1)) for value in (ours, exact))
+        assert ((ours - exact).norm(dim=0) < 0.02 * exact.norm(dim=0)).all()  # each channel, large or small
 
 
 def test_tendencies_are_the_changes_between_frames_in_their_own_units():

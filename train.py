@@ -64,8 +64,8 @@ class Settings:
     seed: int = run(0, "seeds the weights, the order of samples and dropout", type=number(int, 0, 2**63 - 1))
     any_season: bool = run(False, "let a student, or a model that gains --frames, learn from only some seasons")
 
-    device: str | None = one_step(None, "cpu, cuda or cuda:N (default: cuda if there is one)", metavar="D")
-    precision: str | None = one_step(None, "of the backbone (default: the fastest)", choices=hardware.PRECISIONS)
+    device: str | None = one_step(None, "cpu, cuda, cuda:N or mps (default: cuda if there is one)", metavar="D")
+    precision: str | None = one_step(None, "of the backbone (default: the fastest floats)", choices=hardware.PRECISIONS)
     compile: bool | None = one_step(None, "use torch.compile (default: on a GPU, if that saves time)")
     low_memory: bool = one_step(False, "recompute activations, and by default split a step into single samples")
     batch_size: int = one_step(4, "samples in one micro-batch", type=COUNT)
@@ -818,7 +818,8 @@ class Trainer:
     """All that one step needs. bench.py times this.
 
     The optimisers keep `model` in float32. Forward and backward passes run on `working`, a copy in half precision, so
-    weights are cast once a step, and a weight, its gradient and its momentum still take 12 bytes.
+    weights are cast once a step, and a weight, its gradient and its momentum still take 12 bytes. In int8, the
+    layers' weights are rounded once a step instead, and take 13.
     """
 
     def __init__(self, model: Forecaster, settings: Settings, objective: Objective | None = None) -> None:
@@ -830,7 +831,9 @@ class Trainer:
             block.recompute = settings.low_memory
         self.model, self.settings, self.objective = model.to(device).train(), settings, objective
         processes.share_weights(model.parameters())
-        self.working = model if precision == torch.float32 else model.shallow_copy().place(device, precision)
+        asked = settings.precision if settings.precision == "int8" else precision
+        self.working = model if asked == torch.float32 else model.shallow_copy().place(device, asked)
+        precision = self.working.precision
         self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region, settings.loss_units)
         self.optimisers = make_optimisers(model, settings, precision)
         self.peak_rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self.optimisers]
@@ -869,8 +872,10 @@ class Trainer:
         for weight, working, dtype in pairs:
             weight.grad = None
             working.data = weight.data.to(dtype)
-        for buffer, trained in zip(self.model.buffers(), self.working.buffers(), strict=True):
-            buffer.copy_(trained)  # such as a BatchNorm's running statistics
+        for layer in self.working.int8_layers:
+            layer.round(trains=True)
+        for name, buffer in self.model.named_buffers():
+            buffer.copy_(self.working.get_buffer(name))  # such as a BatchNorm's running statistics
 
     def rescale(self, step: int, loss: float, norm: float) -> bool:
         """Set float16's loss scale for the next step. Returns whether it was too large for this one."""
@@ -999,7 +1004,7 @@ def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: 
     device = f"{model.device} x {WORLD}" if WORLD > 1 else model.device
     print(marked(f"data: {store.path}, {contents}", store.synthetic))
     print("periods:", ", ".join(f"{name} {part or 'none'}" for name, part in model.record.periods._asdict().items()))
-    print(f"device: {device}, {hardware.precision_name(model.precision)}" + (", compiled" if compiled else ""))
+    print(f"device: {device}, {model.precision_name}" + (", compiled" if compiled else ""))
     print(f"model: {model.design.arch}, {model.size():,} parameters")
     print(f"training: {settings.loss} loss, {settings.optimizer} optimiser, learning rate {settings.lr:g}")
     print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)

@@ -155,6 +155,6 @@ def inference_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--members", type=COUNT, metavar="M", help="members of an ensemble model (8)")
     add("--seed", type=number(int, 0), default=0, help="seeds the members (%(default)s)")
-    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
-    add("--precision", choices=PRECISIONS, help="of the backbone (half, where that is native and safe)")
+    add("--device", help="cpu, cuda, cuda:N or mps (cuda if there is one)")
+    add("--precision", choices=PRECISIONS, help="of the backbone (the fastest that is native and safe)")
     add("--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on a GPU, if the work repays it)")

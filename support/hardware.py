@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from support.errors import UserError, first_line
 
-PRECISIONS = "bfloat16", "float16", "float32"
+PRECISIONS = "int8", "bfloat16", "float16", "float32"
 PRODUCTS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d  # the layers that run in half precision
 LONGEST_SUM = 64  # of gradients in half precision. In bfloat16 it errs by under 1%, and one of 1,024 by 30%
 CUDA_CONTEXT = 2**30  # bytes of a card that go to CUDA itself and to gaps between tensors
+NO_FLOAT64 = "mps"  # a Mac's GPU
 Device = str | torch.device | None  # as a user gives them; None is the default
 Precision = str | torch.dtype | None
 
@@ -29,9 +31,9 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def pick_device(name: Device) -> torch.device:
-    """The device of this name, or by default the GPU if there is one."""
+    """The device of this name, or by default the CUDA card if there is one."""
     cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    known = ["cpu", "cuda", *cards] if cards else ["cpu"]
+    known = ["cpu", *["cuda"] * bool(cards), *cards, *["mps"] * torch.backends.mps.is_available()]
     if name and str(name) not in known:
         raise UserError(f"there is no device {name} here, only {', '.join(known)}")
     device = torch.device(name or ("cuda" if cards else "cpu"))
@@ -49,9 +51,17 @@ def pick_device(name: Device) -> torch.device:
     return device
 
 
+def float64_device(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == NO_FLOAT64 else device
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")  # which copies it before it may be freed
+
+
 def pick_precision(name: Precision, device: torch.device, width: int) -> torch.dtype:
-    """The precision of this name, or by default the fastest for a network of this width."""
-    if name:
+    """The floats of this name. By default, and beside int8 products, the fastest for a network of this width."""
+    if name and not is_int8(name):
         if precision_name(name) not in PRECISIONS:
             raise UserError(f"there is no precision {name!r}; choose from {', '.join(PRECISIONS)}")
         return getattr(torch, precision_name(name))
@@ -61,11 +71,16 @@ def pick_precision(name: Precision, device: torch.device, width: int) -> torch.d
         native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.bfloat16 if native and width >= 256 else torch.float32  # in a narrow network, casts eat the gain
+    pays = native and device.type != "mps" and width >= 256  # in a narrow network, casts eat the gain
+    return torch.bfloat16 if pays else torch.float32
 
 
-def precision_name(precision: str | torch.dtype) -> str:
+def precision_name(precision: Precision) -> str:
     return str(precision).removeprefix("torch.")
+
+
+def is_int8(precision: Precision) -> bool:
+    return precision_name(precision) == "int8"
 
 
 def accumulate_in_float32(network: nn.Module, batches: Iterable[Any]) -> Iterator[Any]:
@@ -160,9 +175,9 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
     """How long an action takes, including the work that it queues on a GPU."""
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
+    wait = partial(torch.get_device_module(device).synchronize, *[device] * (device.type == "cuda"))
+    wait()
     began = time.perf_counter()
     action()
-    wait(device)
+    wait()
     return time.perf_counter() - began

@@ -147,6 +147,6 @@ def test_python_picks_a_device_and_a_precision_and_leaves_a_model_as_it_was(trai
         made = forecast.forecast(checkpoint, store.path, lead_hours=6, device="cpu", precision=precision)
         xr.testing.assert_equal(made, xr.load_dataset("half.nc"))
     torch.testing.assert_close(net.state_dict(), model.load(trained).state_dict(), rtol=0, atol=0)
-    for wrong, cause in (dict(device="tpu"), "no device"), (dict(precision="int8"), "no precision"):
+    for wrong, cause in (dict(device="tpu"), "no device"), (dict(precision="int4"), "no precision"):
         with pytest.raises(UserError, match=cause):
             forecast.forecast(net, store.path, **wrong)

@@ -12,10 +12,14 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
+import distill
 import evaluate
 import forecast
+import model
 import train
 from model import Design, Forecaster
 from support import hardware
@@ -76,6 +80,63 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_way_out(cause, store, mo
     monkeypatch.setattr(torch, "ones", ones)
     with pytest.raises(UserError, match=f"{cause}\nInstall .* --device cpu$"):
         run(train, TINY, "--steps 1 --data", store.path)
+
+
+def test_a_macs_gpu_is_allowed_where_there_is_one_and_is_never_the_default(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no device mps"):
+        hardware.pick_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert hardware.pick_device(None).type == hardware.float64_device(mac := hardware.pick_device("mps")).type == "cpu"
+    assert mac.type == "mps" and hardware.pick_precision(None, mac, 2304) == torch.float32
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)  # which, unlike CUDA's, takes no device
+    assert hardware.seconds(list, mac) >= 0
+
+
+class NoFloat64(TorchDispatchMode):
+    """Makes `meta` stand for a Mac's GPU: it refuses float64, and every value that is read from it is 1."""
+
+    used = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype).item()
+        if func is torch.ops.aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+        result = func(*args, **kwargs)
+        kinds = {x.dtype for x in tree_leaves([args, result]) if isinstance(x, torch.Tensor) and x.is_meta}
+        assert not kinds & {torch.float64, torch.complex128}, func
+        self.used |= bool(kinds)
+        return result
+
+
+@pytest.mark.parametrize("command", ["paper", "tuned", "fuxi", "ensemble", "distill", "evaluate", "forecast"])
+def test_no_float64_reaches_a_macs_gpu(command, store, trained, ensemble, monkeypatch):
+    monkeypatch.setattr(hardware, "NO_FLOAT64", "meta")
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(hardware, "seconds", lambda action, _: (action(), 1.0)[1])
+    flags = dict(paper={}, tuned=dict(recipe="tuned"), fuxi=dict(arch="fuxi", depths=(2,)), ensemble=dict(ensemble=2))
+    with NoFloat64() as device:
+        if command in flags:
+            net, _, settings = train.start_pretraining(flags[command] | dict(data=store.path, dim=16, heads=2, accum=1))
+            trainer = train.Trainer(net, settings)
+            trainer.gradient(store.batches(train.training_rows(net, store, settings), net.device), 0)
+            trainer.update(1e-3, 1.0)
+            trainer.validate(store, train.validation_rows(net, store, settings)[:1])
+        elif command == "distill":
+            teacher = model.load(trained)
+            settings = distill.student_settings(
+                teacher, store, dict(teacher=trained, student_blocks=2, start="regression")
+            )
+            distill.new_student(teacher, store, settings).to("meta")
+        elif command == "evaluate":
+            evaluate.score(ensemble, lead_hours=6, members=2)
+        else:
+            forecast.forecast(ensemble, store.path, lead_hours=6, members=2)
+    assert device.used
 
 
 def test_without_a_compiler_training_goes_on_and_says_so(store, base_run):
