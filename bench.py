@@ -193,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     floats = replace(settings, precision=None) if chosen == "int8" else settings
     sides = dict(baseline=replace(floats, frames=1)) if settings.baseline else {}
     sides["nanoOtter"] = floats
-    if chosen == "int8" or (int8.is_native(device) and not settings.precision):
+    if chosen == "int8" or (device.type in int8.NATIVE and not settings.precision):
         sides["int8"] = replace(settings, precision="int8")
     turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     disk = "." if is_writable(Path()) else None  # the system's folder may be in memory

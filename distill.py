@@ -32,7 +32,7 @@ from tqdm import tqdm
 import evaluate
 import train
 from data import Store, append, create_store
-from model import Forecaster, forecast_members, load, place_from_file, save
+from model import Forecaster, forecast_members, load, save
 from support import cli, hardware, processes, runs, tables
 from support.cli import AUTO, CHANCE, COUNT, REAL, SHARE, WHOLE, Flags
 from support.errors import UserError, size_text
@@ -395,7 +395,7 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
     """Generate the data if need be, and train. The teacher is on the device only while it is needed."""
 
     def on_device() -> Forecaster:
-        return place_from_file(teacher.shallow_copy(), settings.device, settings.precision)
+        return teacher.shallow_copy().place(hardware.pick_device(settings.device), settings.precision, from_file=True)
 
     generated, objective = None, None
     if settings.made_frames and not student.record.finished:
@@ -452,8 +452,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         teach(teacher, student, store, settings)
         del student
         if RANK == 0:
-            teacher = place_from_file(teacher, settings.device, settings.precision)
-            compare(teacher, place_from_file(load(out), settings.device, settings.precision), store)
+            where = hardware.pick_device(settings.device), settings.precision
+            compare(teacher.place(*where, from_file=True), load(out).place(*where, from_file=True), store)
 
 
 if __name__ == "__main__":

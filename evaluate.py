@@ -34,7 +34,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from data import DEFAULT_STORE, Store
-from model import BACKBONES, Forecaster, check_members_fit, ensemble_size, forecast_members, load, place_from_file
+from model import BACKBONES, Forecaster, check_members_fit, ensemble_size, forecast_members, load
 from support import cli, hardware, runs, tables
 from support.errors import UserError, listed
 from support.files import cache_folder, cached, check_writable, is_writable
@@ -124,7 +124,7 @@ def open_candidates(
         if isinstance(source, Forecaster):
             model = source.shallow_copy().place(device, precision).eval()
         elif runs.is_checkpoint(Path(source)):
-            model = place_from_file(load(source), device, precision)
+            model = load(source).place(device, precision, from_file=True)
         else:
             from workflow.file_scoring import FileForecasts
 

@@ -30,7 +30,7 @@ from support.cli import Flags
 from support.errors import UserError, first_line
 from support.files import atomic
 from support.grids import Grid, harmonics
-from support.hardware import Device, Dropout, Precision, seed_from
+from support.hardware import Dropout, Precision, seed_from
 from support.periods import STEP, hours
 from support.record import CHECKPOINT_FORMAT, Record, at_default, known_fields, read_checkpoint
 from support.variables import Channel, natural_bounds
@@ -82,7 +82,7 @@ class Design:
 
     def precision_on(self, device: torch.device, asked: Precision = None) -> torch.dtype:
         """The floats of its forecasts."""
-        if self.published and (not asked or hardware.is_int8(asked)):
+        if self.published and asked in (None, "int8", torch.int8):
             if device.type == "cuda":
                 asked = "float16"  # the only one that the authors use
             elif not self.bfloat16_checked:
@@ -697,7 +697,7 @@ class Forecaster(nn.Module):
 
         `from_file` takes less memory: each large weight is read alone, and let go once it is rounded.
         """
-        in_8_bits, done = hardware.is_int8(precision), self.int8_layers
+        in_8_bits, done = precision in ("int8", torch.int8), self.int8_layers
         if done and precision and not in_8_bits:
             raise UserError(f"this model's weights are rounded to int8; load it again to run it in {precision}")
         self.precision = self.design.precision_on(device, precision)
@@ -724,10 +724,11 @@ class Forecaster(nn.Module):
         return copy.deepcopy(self, shared)
 
     def maybe_compile(self, asked: bool | None, passes: float, batch: int) -> bool:
-        """Compile if asked or, by default, if so many passes on a GPU save over a minute. Returns whether it did."""
+        """Compile if asked or, by default, if that saves over a minute in so many passes. Returns whether it did."""
         if asked is None:  # a layer saves seconds of memory traffic or, if it is small, of kernel launches
-            saving = sum(max(4e-11 * batch * tokens * self.design.dim, 2e-4) for tokens in self.tokens)
-            asked = self.device.type == "cuda" and passes * saving > 60
+            per_value = 1e-8 / torch.get_num_threads() if self.device.type == "cpu" else 4e-11
+            saving = sum(max(per_value * batch * tokens * self.design.dim, 2e-4) for tokens in self.tokens)
+            asked = (self.device.type == "cuda" or bool(self.int8_layers)) and passes * saving > 60
         if not (asked and hardware.can_compile(self.device)):
             return False
         self.compile_layers()
@@ -885,7 +886,3 @@ def load(path: str | Path, allow_changed_code: bool = False) -> Forecaster:
             raise UserError(f"{changed}; {runs.own_code_advice(path)}")
         print(changed)
     return model.eval()
-
-
-def place_from_file(model: Forecaster, device: Device, precision: Precision) -> Forecaster:
-    return model.place(hardware.pick_device(device), precision, from_file=True)

@@ -66,7 +66,7 @@ class Settings:
 
     device: str | None = one_step(None, "cpu, cuda, cuda:N or mps (default: cuda if there is one)", metavar="D")
     precision: str | None = one_step(None, "of the backbone (default: the fastest floats)", choices=hardware.PRECISIONS)
-    compile: bool | None = one_step(None, "use torch.compile (default: on a GPU, if that saves time)")
+    compile: bool | None = one_step(None, "use torch.compile (default: on a GPU or in int8, if that saves time)")
     low_memory: bool = one_step(False, "recompute activations, and by default split a step into single samples")
     batch_size: int = one_step(4, "samples in one micro-batch", type=COUNT)
     accum: int = one_step(4, "micro-batches in one optimiser step", type=COUNT)

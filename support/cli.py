@@ -157,4 +157,6 @@ def inference_flags(parser: Parser) -> None:
     add("--seed", type=number(int, 0), default=0, help="seeds the members (%(default)s)")
     add("--device", help="cpu, cuda, cuda:N or mps (cuda if there is one)")
     add("--precision", choices=PRECISIONS, help="of the backbone (the fastest that is native and safe)")
-    add("--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on a GPU, if the work repays it)")
+    add(
+        "--compile", action=argparse.BooleanOptionalAction, help="use torch.compile (on a GPU or in int8, if that pays)"
+    )

@@ -61,7 +61,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def pick_precision(name: Precision, device: torch.device, width: int) -> torch.dtype:
     """The floats of this name. By default, and beside int8 products, the fastest for a network of this width."""
-    if name and not is_int8(name):
+    if name and precision_name(name) != "int8":
         if precision_name(name) not in PRECISIONS:
             raise UserError(f"there is no precision {name!r}; choose from {', '.join(PRECISIONS)}")
         return getattr(torch, precision_name(name))
@@ -77,10 +77,6 @@ def pick_precision(name: Precision, device: torch.device, width: int) -> torch.d
 
 def precision_name(precision: Precision) -> str:
     return str(precision).removeprefix("torch.")
-
-
-def is_int8(precision: Precision) -> bool:
-    return precision_name(precision) == "int8"
 
 
 def accumulate_in_float32(network: nn.Module, batches: Iterable[Any]) -> Iterator[Any]:

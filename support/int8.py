@@ -11,14 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-VNNI = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()  # or torch._int_mm is a slow loop
+NATIVE = ("cuda", "cpu") if torch.cpu._is_vnni_supported() else ("cuda",)  # elsewhere, torch._int_mm is a slow loop
 TILE = 1024  # rows and columns that a CPU rescales at a time, while they are still in its cache
 LONGEST_SUM = 2**17  # of products of two int8, which an int32 always holds
 TINY = 1e-20  # the scale of a row of zeros
-
-
-def is_native(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and VNNI)
 
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +25,7 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T of int8 matrices, as float32. With no 8-bit units, floats do it."""
-    if not is_native(a.device):
+    if a.device.type not in NATIVE:
         with torch.autocast(a.device.type, enabled=False):
             return a.float() @ b.float().T
     (m, k), n = a.shape, len(b)
@@ -55,26 +51,23 @@ def product(x: Tensor, before: Tensor, weight: Tensor, after: Tensor, bias: Tens
 
 
 class Products(torch.autograd.Function):
-    """The three products of a linear layer. The gradient takes rounding as if it changed nothing."""
+    """A linear layer's three products. The last input is its float weight, which gets the rounded one's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *parts: Tensor) -> Tensor:
-        columns, rounded, rows = parts
-        ctx.save_for_backward(x, *parts)
+    def forward(ctx: Any, x: Tensor, columns: Tensor, rounded: Tensor, rows: Tensor, bias: Any, _: Tensor) -> Tensor:
+        ctx.save_for_backward(x, columns, rounded, rows)
         return product(x, columns, rounded, rows, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, columns, rounded, rows = ctx.saved_tensors
         of_weight = product(grad.T, rows.new_ones(1), *round_rows(x.T.to(torch.float32, copy=True)))
-        of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return product(grad, rows, rounded.T, columns), of_weight, of_bias, None, None, None
+        of_bias = grad.sum(0) if ctx.needs_input_grad[4] else None
+        return product(grad, rows, rounded.T, columns), None, None, None, of_bias, of_weight
 
 
 class Linear(nn.Linear):
     """`nn.Linear`, until `round` is called. From then on its weight is rows[:, None] * rounded * columns."""
-
-    rounded: Tensor | None
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)
@@ -88,7 +81,7 @@ class Linear(nn.Linear):
         self.columns = squares.div_(squares.mean(1, keepdim=True) + TINY).mean(0).sqrt() + TINY  # rows count alike
         self.rounded, self.rows = round_rows(torch.div(self.weight, self.columns, out=squares))
         if not trains:
-            self.weight, self.rounded = nn.Parameter(self.rounded, requires_grad=False), None
+            self.weight, self.rounded = nn.Parameter(self.rounded, requires_grad=False), None  # type: ignore
 
     def forward(self, input: Tensor) -> Tensor:
         if self.rows is None:
@@ -96,4 +89,4 @@ class Linear(nn.Linear):
         device, rounded = input.device.type, self.weight if self.rounded is None else self.rounded
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
         x = input.flatten(0, -2).to(dtype)
-        return Products.apply(x, self.weight, self.bias, self.columns, rounded, self.rows).view(*input.shape[:-1], -1)
+        return Products.apply(x, self.columns, rounded, self.rows, self.bias, self.weight).view(*input.shape[:-1], -1)

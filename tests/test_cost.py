@@ -63,7 +63,7 @@ def test_distillation_ends_with_validation_errors_and_costs(store, capsys):
 
 
 def test_bench_alternates_and_reports_the_rates_of_a_known_clock(capsys, monkeypatch):
-    monkeypatch.setattr(bench.int8, "is_native", lambda _: False)
+    monkeypatch.setattr(bench.int8, "NATIVE", ())
     steps = [4, 2, 4, 4, 4, 1]  # the baseline's, ours, the baseline's, ...
     timings = iter([x for step in steps for x in [9, 9, *[0.75 * step, 0.25 * step] * 2]])  # each turn's first warms up
     monkeypatch.setattr(bench, "seconds", lambda action, _: (action(), next(timings, 0.25))[1])

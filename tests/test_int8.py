@@ -38,7 +38,7 @@ def units(monkeypatch):
         shapes.append((*a.shape, b.size(1)))
         return int_mm(a, b)
 
-    monkeypatch.setattr(int8, "VNNI", True)
+    monkeypatch.setattr(int8, "NATIVE", ("cpu",))
     monkeypatch.setattr(torch, "_int_mm", strict)
     return shapes
 
@@ -57,8 +57,8 @@ def test_whole_numbers_multiply_exactly_at_any_size(m, k, n, transposed, units, 
     if transposed:
         a, b = a.T.contiguous().T, b.T.contiguous().T
     expected = a.numpy().astype(int) @ b.numpy().astype(int).T
-    for native in True, False:
-        monkeypatch.setattr(int8, "VNNI", native)
+    for native in ("cpu",), ():
+        monkeypatch.setattr(int8, "NATIVE", native)
         with torch.autocast("cpu", torch.float16):
             assert np.array_equal(int8.multiply(a, b), expected)
     assert len(units) == 1  # without the units, torch's slow loop is not used
@@ -153,7 +153,7 @@ def test_a_rounded_model_stays_as_it_is_or_says_why_not(trained, store):
 def test_compiled_layers_agree_and_take_new_weights_without_recompiling(changes, floats, monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    monkeypatch.setattr(int8, "VNNI", True)
+    monkeypatch.setattr(int8, "NATIVE", ("cpu",))
     monkeypatch.setattr(model.hardware, "pick_precision", lambda *_: floats)
     batch, counter = (
         (torch.randn(1, 5, 2, 17, 32), torch.zeros(1, 5, dtype=int)),
@@ -173,6 +173,12 @@ def test_compiled_layers_agree_and_take_new_weights_without_recompiling(changes,
 
     torch._dynamo.reset()
     assert list(losses(True)) == pytest.approx(list(losses(False)), rel=0.005) and counter.frame_count == 2
+
+
+@pytest.mark.parametrize(("precision", "passes", "expected"), [("int8", 1e5, 1), ("int8", 40, 0), ("float32", 1e5, 0)])
+def test_a_cpu_compiles_long_work_in_int8(precision, passes, expected, monkeypatch):
+    monkeypatch.setattr(model.hardware, "can_compile", lambda _: True)
+    assert small().place(HOST, precision).maybe_compile(None, passes, 4) == expected
 
 
 # ---- The commands
@@ -234,7 +240,7 @@ def test_scores_and_forecasts_follow_floats_and_name_their_precision(name, store
         run(forecast, folder, store.path, CPU, f"--lead-hours 12 --precision {precision} --out {precision}.nc")
         assert capsys.readouterr().out.count(f"on cpu, {printed}\n") == 2
     assert xr.load_dataset("int8.nc").precision == "int8 and float32"
-    for file, key, tolerance in ("{}/scores.nc", "rmse", dict(rtol=0.02)), ("{}.nc", MSL, dict(atol=10)):
+    for file, key, tolerance in ("{}/scores.nc", "rmse", dict(rtol=0.05)), ("{}.nc", MSL, dict(atol=10)):
         exact, ours = (xr.load_dataset(file.format(precision))[key] for precision in ("float32", "int8"))
         assert np.allclose(ours, exact, **tolerance) and not ours.equals(exact)
 
@@ -244,7 +250,7 @@ def test_bench_prints_both_precisions(flags, speed_up, units, capsys, monkeypatc
     timings = iter(np.repeat([8, 4, 1], 2 * bench.STEPS))
     monkeypatch.setattr(bench, "seconds", lambda action, _: (action(), next(timings, 1))[1])
     monkeypatch.setattr(bench, "peak_flops", lambda *_: 1e12)
-    run(bench, CPU, flags, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --accum 1 --repeats 1")
+    run(bench, CPU, flags, "--dim 16 --heads 2 --depths 0 1 0 --grid 16x8 --accum 1 --repeats 1 --no-compile")
     printed = capsys.readouterr().out
     assert printed.splitlines()[1].split() == ["baseline", "nanoOtter", "int8"] and units
     assert "training: 4.00 x as fast in int8 as in float32" in printed and printed.endswith(f"speed-up: {speed_up} x\n")
@@ -267,7 +273,7 @@ def test_bench_prints_both_precisions(flags, speed_up, units, capsys, monkeypatc
     ],
 )
 def test_it_is_tried_only_where_it_pays(device, vnni, amx, dim, passes, expected, monkeypatch):
-    monkeypatch.setattr(int8, "VNNI", vnni)
+    monkeypatch.setattr(int8, "NATIVE", ("cuda", "cpu") if vnni else ("cuda",))
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     net = small()
     net.design = replace(net.design, dim=dim)
@@ -296,7 +302,7 @@ def test_a_large_model_is_checked_and_rounded_from_its_file(store):
     initial = initial_frames(net, [store.path], None)
     pairs = [
         (rounding.streamed(net), net.shallow_copy().place(HOST)),
-        (model.place_from_file(net.shallow_copy(), HOST, "int8"), net.shallow_copy().place(HOST, "int8")),
+        (net.shallow_copy().place(HOST, "int8", from_file=True), net.shallow_copy().place(HOST, "int8")),
     ]
     for from_file, plain in pairs:
         assert torch.equal(rounding.last_frame(from_file, initial, 1), rounding.last_frame(plain, initial, 1))

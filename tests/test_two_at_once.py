@@ -189,7 +189,7 @@ def test_a_large_model_placed_from_its_file_has_its_own_weights_even_after_anoth
     plain, early, late = (model.load("run") for _ in range(3))
     plain.place(torch.device("cpu"), "bfloat16")
     for net in early, late:
-        model.place_from_file(net, torch.device("cpu"), "bfloat16")
+        net.place(torch.device("cpu"), "bfloat16", from_file=True)
         torch.testing.assert_close(net.state_dict(), plain.state_dict(), rtol=0, atol=0)
         assert sum(weight.nbytes for weight in net.parameters()) < 2.01 * net.size()
         saved_anew("run")

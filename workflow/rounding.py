@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from model import Forecaster, place_from_file, roll_members
+from model import Forecaster, roll_members
 from support import hardware, int8
 from support.hardware import Device, Precision
 from workflow.analysis import Initial
@@ -33,7 +33,7 @@ def check_rounding(model: Forecaster, initial: Initial, exact: Tensor, rounded: 
 def int8_pays(model: Forecaster, device: torch.device, passes: int) -> bool:
     """Whether so many forward passes repay the check. AMX has fast floats, so there they gain less."""
     narrowest, fewest = (2048, 20) if torch.cpu._is_amx_tile_supported() else (1024, 10)
-    return device.type == "cpu" and int8.is_native(device) and model.design.dim >= narrowest and passes >= fewest
+    return device.type == "cpu" and "cpu" in int8.NATIVE and model.design.dim >= narrowest and passes >= fewest
 
 
 def streamed(model: Forecaster) -> Forecaster:
@@ -52,10 +52,10 @@ def place_for(model: Forecaster, initial: Initial, passes: int, device: Device, 
     device = hardware.pick_device(device)
     if not precision and int8_pays(model, device, passes):
         exact = last_frame(streamed(model), initial, 1)
-        rounded = place_from_file(model.shallow_copy(), device, "int8")
+        rounded = model.shallow_copy().place(device, "int8", from_file=True)
         passed, result = check_rounding(model, initial, exact, last_frame(rounded, initial, 1))
         print(f"in int8, {result}; the check {'passes' if passed else 'fails, so this forecast uses floats'}")
         if passed:
             return rounded
         del rounded
-    return place_from_file(model, device, precision)
+    return model.place(device, precision, from_file=True)
