@@ -207,9 +207,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if hasattr(os, "posix_fadvise"):  # macOS cannot empty its cache
             loader += f", {loader_rate(store, device, settings.batch_size, cold=True):.0f} with a cold cache"
 
-    name = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
-    )
+    name = f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else str(device)
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
     precision = precision_name(pick_precision(settings.precision, device, settings.dim))
     steps = f"steps of {settings.batch_size} x {settings.accum} samples"
     print(f"{name}, torch {torch.__version__}, {precision}, {store.grid}, {steps}")

@@ -8,7 +8,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 def pick_device(name: Device) -> torch.device:
     """The device of this name, or by default the CUDA card if there is one."""
     cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    known = ["cpu", *["cuda"] * bool(cards), *cards, *["mps"] * torch.backends.mps.is_available()]
+    known = ["cpu", "cuda", *cards] if cards else ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if name and str(name) not in known:
         raise UserError(f"there is no device {name} here, only {', '.join(known)}")
     device = torch.device(name or ("cuda" if cards else "cpu"))
@@ -56,7 +55,7 @@ def float64_device(device: torch.device) -> torch.device:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.to(device, non_blocking=device.type == "cuda")  # which copies it before it may be freed
+    return tensor.to(device, non_blocking=device.type == "cuda")  # only CUDA is known to need no wait
 
 
 def pick_precision(name: Precision, device: torch.device, width: int) -> torch.dtype:
@@ -171,7 +170,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
     """How long an action takes, including the work that it queues on a GPU."""
-    wait = partial(torch.get_device_module(device).synchronize, *[device] * (device.type == "cuda"))
+    module = torch.get_device_module(device)
+    wait = module.synchronize if device.type == "mps" else lambda: module.synchronize(device)
     wait()
     began = time.perf_counter()
     action()

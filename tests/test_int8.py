@@ -22,7 +22,7 @@ from support.grids import Grid
 from tests.helpers import CPU, MSL, TINY, at_step, log, run, same_weights, small, step_once, weights
 from tests.test_processes import two_processes
 from workflow import rounding
-from workflow.analysis import initial_frames
+from workflow.analysis import Initial, initial_frames
 
 HOST = torch.device("cpu")
 FUXI = dict(arch="fuxi", depths=(2,), ffn="gelu")
@@ -263,11 +263,11 @@ def test_bench_prints_both_precisions(flags, speed_up, units, capsys, monkeypatc
     ("device", "vnni", "amx", "dim", "passes", "expected"),
     [
         ("cpu", True, False, 2304, 40, True),
-        ("cpu", True, True, 2304, 40, True),
+        ("cpu", True, False, 2304, 14, True),
         ("cpu", False, False, 2304, 40, False),
         ("cpu", True, False, 2304, 4, False),
         ("cpu", True, False, 256, 40, False),
-        ("cpu", True, True, 1024, 40, False),
+        ("cpu", True, True, 2304, 40, False),
         ("cuda", True, False, 2304, 40, False),
         ("mps", True, False, 2304, 40, False),
     ],
@@ -293,6 +293,15 @@ def test_a_forecast_is_in_int8_only_if_it_passes_the_check(name, fault, request,
     run(forecast, *inputs, CPU, "--lead-hours 12 --out made.nc")
     xr.testing.assert_equal(xr.load_dataset("made.nc"), expected)
     assert capsys.readouterr().out.count("check passes" if fault == 1 else "so this forecast uses floats") == 2
+
+
+@pytest.mark.parametrize(("moved", "passes"), [(0.029, True), (0.031, False)])
+def test_the_check_holds_each_field_to_a_share_of_its_own_change(moved, passes):
+    net = small(channels=3)
+    initial = Initial(np.zeros((4, 3, 17, 32), np.float32), 0, net.grid)
+    exact = torch.tensor([1e3, 1e-3, 0])[:, None, None].expand(3, 17, 32)  # the last never changes
+    result = rounding.check_rounding(net, initial, exact, exact * torch.tensor([1.01, 1 + moved, 1])[:, None, None])
+    assert result == (passes, f"c1 moves most, by {moved:.1%} of its change")
 
 
 def test_a_large_model_is_checked_and_rounded_from_its_file(store):

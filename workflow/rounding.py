@@ -8,7 +8,8 @@ from support import hardware, int8
 from support.hardware import Device, Precision
 from workflow.analysis import Initial
 
-TOLERANCE = 0.05  # of a field's change
+TOLERANCE = 0.03  # of a field's change. A good model errs by a tenth of that change or more
+NARROWEST, FEWEST_PASSES = 1536, 12  # the check costs about three passes in floats, and int8 saves a third of each
 
 
 @torch.no_grad()
@@ -31,9 +32,9 @@ def check_rounding(model: Forecaster, initial: Initial, exact: Tensor, rounded: 
 
 
 def int8_pays(model: Forecaster, device: torch.device, passes: int) -> bool:
-    """Whether so many forward passes repay the check. AMX has fast floats, so there they gain less."""
-    narrowest, fewest = (2048, 20) if torch.cpu._is_amx_tile_supported() else (1024, 10)
-    return device.type == "cpu" and "cpu" in int8.NATIVE and model.design.dim >= narrowest and passes >= fewest
+    """Whether so many forward passes repay the check. With AMX, floats are so fast that rounding may eat the gain."""
+    gains = device.type == "cpu" and "cpu" in int8.NATIVE and not torch.cpu._is_amx_tile_supported()
+    return gains and model.design.dim >= NARROWEST and passes >= FEWEST_PASSES
 
 
 def streamed(model: Forecaster) -> Forecaster:
