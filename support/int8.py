@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 NATIVE = ("cuda", "cpu") if torch.cpu._is_vnni_supported() else ("cuda",)  # elsewhere, torch._int_mm is a slow loop
 TILE = 1024  # rows and columns that a CPU rescales at a time, while they are still in its cache
-LONGEST_SUM = 2**17  # of products of two int8, which an int32 always holds
+LONGEST_SUM = 2**16  # of products that an int32 always holds, even where a CPU shifts one side to 0..255
 TINY = 1e-20  # the scale of a row of zeros
 
 

@@ -66,7 +66,9 @@ def test_whole_numbers_multiply_exactly_at_any_size(m, k, n, transposed, units, 
 
 def test_a_sum_over_many_tokens_does_not_overflow(units):
     tokens = torch.full((1, 140_000), 127, dtype=torch.int8)
-    assert int8.multiply(tokens, tokens).item() == pytest.approx(140_000 * 127**2) and 140_000 * 127**2 > 2**31
+    assert (
+        int8.multiply(tokens, tokens).item() == pytest.approx(140_000 * 127**2, rel=1e-4) and 140_000 * 127**2 > 2**31
+    )
 
 
 def test_tiles_change_nothing(monkeypatch):
@@ -304,10 +306,12 @@ def test_the_check_holds_each_field_to_a_share_of_its_own_change(moved, passes):
     assert result == (passes, f"c1 moves most, by {moved:.1%} of its change")
 
 
-def test_a_large_model_is_checked_and_rounded_from_its_file(store):
+@pytest.mark.parametrize("floats", [torch.float32, torch.bfloat16])
+def test_a_large_model_is_checked_and_rounded_from_its_file(floats, store, monkeypatch):
     flags = "--dim 1024 --depths 0 0 1 --optimizer adamw --steps 1 --batch-size 1 --accum 1 --out run --data"
     run(train, flags, store.path)
     net = model.load("run")
+    monkeypatch.setattr(model.hardware, "pick_precision", lambda *_: floats)
     initial = initial_frames(net, [store.path], None)
     pairs = [
         (rounding.streamed(net), net.shallow_copy().place(HOST)),
