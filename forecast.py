@@ -213,13 +213,12 @@ def write_forecast(args: argparse.Namespace, outputs: Outputs) -> int | None:
 
     model = place_for(model, initial, members * model.passes(steps), args.device, args.precision)
     check_members_fit([model], members, 1, LESS_MEMORY)
-    print(f"running on {model.device}, in {model.precision_name}", flush=True)
     model.maybe_compile(args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"], args.seed)
     layout = layout._replace(channels=channels)
     frames = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
     write(tqdm(frames, "forecast", steps, unit="step", disable=None), layout, outs, box, outputs.places, bool(args.out))
-    when = f"{args.lead_hours} h from {dates(initial.time)} UTC"
+    when = f"{args.lead_hours} h from {dates(initial.time)} UTC, on {model.device}, in {model.precision_name}"
     print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))
     if "attribution" in layout.attrs:
         print(layout.attrs["attribution"])

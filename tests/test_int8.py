@@ -290,11 +290,11 @@ def test_a_forecast_is_in_int8_only_if_it_passes_the_check(name, fault, request,
     monkeypatch.setattr(rounding, "int8_pays", lambda *_: True)
     monkeypatch.setattr(int8, "multiply", lambda a, b: fault * multiply(a, b))
     expected = forecast.forecast(*inputs, lead_hours=12, device="cpu", precision="int8" if fault == 1 else "float32")
-    assert "check" not in capsys.readouterr().out
+    assert "int8" not in capsys.readouterr().out
     xr.testing.assert_identical(forecast.forecast(*inputs, lead_hours=12, device="cpu"), expected)
     run(forecast, *inputs, CPU, "--lead-hours 12 --out made.nc")
     xr.testing.assert_equal(xr.load_dataset("made.nc"), expected)
-    assert capsys.readouterr().out.count("check passes" if fault == 1 else "so this forecast uses floats") == 2
+    assert capsys.readouterr().out.count("so this forecast uses floats") == (0 if fault == 1 else 2)
 
 
 @pytest.mark.parametrize(("moved", "passes"), [(0.029, True), (0.031, False)])

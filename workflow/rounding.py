@@ -55,8 +55,8 @@ def place_for(model: Forecaster, initial: Initial, passes: int, device: Device, 
         exact = last_frame(streamed(model), initial, 1)
         rounded = model.shallow_copy().place(device, "int8", from_file=True)
         passed, result = check_rounding(model, initial, exact, last_frame(rounded, initial, 1))
-        print(f"in int8, {result}; the check {'passes' if passed else 'fails, so this forecast uses floats'}")
         if passed:
             return rounded
+        print(f"in int8, {result}, where {TOLERANCE:.0%} is allowed; so this forecast uses floats", flush=True)
         del rounded
     return model.place(device, precision, from_file=True)
