@@ -82,7 +82,7 @@ class Design:
 
     def precision_on(self, device: torch.device, asked: Precision = None) -> torch.dtype:
         """The floats of its forecasts."""
-        if self.published and asked in (None, "int8", torch.int8):
+        if self.published and (not asked or hardware.precision_name(asked) == "int8"):
             if device.type == "cuda":
                 asked = "float16"  # the only one that the authors use
             elif not self.bfloat16_checked:
@@ -697,16 +697,17 @@ class Forecaster(nn.Module):
 
         `from_file` takes less memory: each large weight is read alone, and let go once it is rounded.
         """
-        in_8_bits, done = precision in ("int8", torch.int8), self.int8_layers
+        in_8_bits, done = hardware.precision_name(precision) == "int8", self.int8_layers
         if done and precision and not in_8_bits:
             raise UserError(f"this model's weights are rounded to int8; load it again to run it in {precision}")
         self.precision = self.design.precision_on(device, precision)
         for name, module in self.named_modules():
             if isinstance(module, hardware.PRODUCTS) and module not in done:
-                if from_file and (in_8_bits or self.precision != torch.float32):
+                to_round = module if in_8_bits and isinstance(module, int8.Linear) else None
+                if from_file and (to_round or self.precision != torch.float32):
                     self.reread(f"{name}.weight")
-                if in_8_bits and isinstance(module, int8.Linear):
-                    module.to(device).round(self.training)
+                if to_round:
+                    to_round.to(device).round(self.training)
                 else:
                     module.to(device, self.precision)
         return self.to(device)
