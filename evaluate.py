@@ -4,6 +4,7 @@
     python evaluate.py RUN... --reference FILE         several runs, and their skill against FILE
     python evaluate.py FORECAST... --data STORE        anyone's forecasts: files, or a folder for each model
     python evaluate.py persistence --data STORE        the two baselines alone
+    python evaluate.py RUN --event 'msl<99000'         also the Brier score of that event
 
 From Python, `score` takes the same arguments and returns the scores. A start is the time that a forecast begins from,
 and a lead is how far ahead it looks. Models start at 00 and 12 UTC in the test period: see `choose_evalset`.
@@ -42,7 +43,7 @@ from support.grids import GRID_AXES, REGIONS, Box, Grid, parse_region, regions_w
 from support.hardware import Device, Precision
 from support.periods import STEP, Period, dates, day_of_year, days_apart, lead_steps, within
 from support.scores import RESULTS, Reference, save_scores
-from support.variables import BASELINES, HEADLINE, Channel, channel_coords, labels, shown
+from support.variables import BASELINES, HEADLINE, Channel, Event, channel_coords, labels, parse_events, shown
 from train import default_periods, fair_crps, out_of_season
 
 HISTORY = max(backbone.history for backbone in BACKBONES.values())  # so that all models are scored on the same starts
@@ -152,6 +153,7 @@ class EvalSet:
     history: int  # the frames that each start has, itself included
     regions: dict[str, Box] = field(default_factory=REGIONS.copy)
     seen: Sequence[Period] = ()  # a model trained on these, so they do not count as truth
+    events: Sequence[Event] = ()
 
     def valid_times(self, rows: np.ndarray) -> np.ndarray:
         """For each of some starts, and each lead."""
@@ -372,11 +374,13 @@ def terms(members: Tensor, truth: Tensor, climate: Tensor | None, channels: list
     forecast = members.mean(1) if count > 1 else members[:, 0]
     error = forecast - truth
     maps = dict(error=error, absolute=error.abs(), square=error**2)
+    maps["crps"] = maps["absolute"]  # of one member
+    if count > 1:  # a calibrated ensemble's mean has a squared error of (1 + 1 / M) times the members' variance
+        maps |= dict(crps=fair_crps(members - truth[:, None]), spread=members.var(1) * (1 + 1 / count))
     if climate is not None:
         predicted, observed = forecast - climate, truth - climate
         maps |= dict(covariance=predicted * observed, predicted=predicted**2, observed=observed**2)
-    if count > 1:  # a calibrated ensemble's mean has a squared error of (1 + 1 / M) times the members' variance
-        maps |= dict(crps=fair_crps(members - truth[:, None]), spread=members.var(1) * (1 + 1 / count))
+        maps["activity"] = (members - climate[:, None]).square().mean(1) if count > 1 else maps["predicted"]
     return maps
 
 
@@ -385,15 +389,36 @@ METRICS: dict[str, Callable[[dict[str, np.ndarray]], np.ndarray]] = dict(  # fro
     mae=lambda mean: mean["absolute"],
     bias=lambda mean: mean["error"],
     acc=lambda mean: mean["covariance"] / np.sqrt(mean["predicted"] * mean["observed"]),
-    activity=lambda mean: np.sqrt(mean["predicted"]),
-    relative_activity=lambda mean: np.sqrt(mean["predicted"] / mean["observed"]),  # under 1, it is blurred
+    activity=lambda mean: np.sqrt(mean["activity"]),  # of the members, as their mean is smooth
+    relative_activity=lambda mean: np.sqrt(mean["activity"] / mean["observed"]),  # under 1, it is blurred
     crps=lambda mean: mean["crps"],
     spread_skill=lambda mean: np.sqrt(mean["spread"] / mean["square"]),
 )
 
 
+def event_terms(members: Tensor, truth: Tensor, event: Event) -> dict[str, Tensor]:
+    """The (B, bins, H, W) maps whose means judge an event's probability, from (B, members, H, W) of its channel.
+
+    The Brier score is the fair one, which does not favour more members. The other maps make a reliability diagram:
+    they sort the points by their probability, to the nearest tenth.
+    """
+    count, observed = members.size(1), event.happens(truth)[:, None].float()
+    probability = event.happens(members).float().where(members.isfinite(), torch.nan).mean(1, keepdim=True)
+    brier = (probability - observed) ** 2 - probability * (1 - probability) / max(1, count - 1)
+    in_bin = (10 * probability).round() == torch.arange(11, device=truth.device)[:, None, None]
+    return dict(brier=brier, in_bin=in_bin.float(), probability=in_bin * probability, observed=in_bin * observed)
+
+
+def rank_terms(members: Tensor, truth: Tensor) -> Tensor:
+    """(B, members + 1, H, W), which is 1 at the truth's rank among the members. Ties, as of no rain, share it."""
+    lowest, highest = (x.sum(1, keepdim=True) for x in (members < truth[:, None], members <= truth[:, None]))
+    rank = torch.arange(members.size(1) + 1, device=truth.device)[:, None, None]
+    shares = ((lowest <= rank) & (rank <= highest)) / (highest - lowest + 1)
+    return shares.where(members.isfinite().all(1, keepdim=True), torch.nan)
+
+
 class Scorer:
-    """Running sums over starts. All channels get the scores; those that are `shown` also get `BiasAndSpectra`.
+    """Running sums over starts. All channels get the scores; those that are `shown` also get ranks and spectra.
 
     NaN is a missing value. Where the truth or any forecast has one, no forecast is scored. Inf is a blow-up.
     """
@@ -411,6 +436,7 @@ class Scorer:
 
         self.sums: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
         self.counts: dict[str, Tensor] = defaultdict(lambda: zeros(len(names), len(channels), len(self.regions)))
+        self.probabilities = Probabilities(evalset, self.total)
         self.maps = BiasAndSpectra(grid, len(leads), len(names), len(self.shown), device)
         self.broken, self.done = zeros(len(names)), [0] * len(leads)  # forecasts with an inf; starts scored so far
         # Each start's squared error. It is one array, as many small ones would fragment the memory.
@@ -446,8 +472,9 @@ class Scorer:
                 self.counts[name][lead, i] += scored.sum(0)
             square = means["square"].nan_to_num(torch.inf, torch.inf).where(scored, torch.nan)
             self.mse[lead, i, batch] = square[:, self.shown].float().cpu().numpy()
-        known = known.expand_as(truth)[:, self.shown]
-        self.maps.add(lead, [x[:, :, self.shown].mean(1) for x in forecasts], truth[:, self.shown], known)
+        known = known.expand_as(truth)
+        self.probabilities.add(lead, forecasts, truth, known)
+        self.maps.add(lead, [x[:, :, self.shown] for x in forecasts], truth[:, self.shown], known[:, self.shown])
 
     @np.errstate(divide="ignore", invalid="ignore")  # a score that is not defined is NaN
     def dataset(self) -> xr.Dataset:
@@ -455,6 +482,8 @@ class Scorer:
         mean: dict[str, np.ndarray] = defaultdict(lambda: np.array(np.nan))
         mean |= {name: (sums / self.counts[name]).cpu().numpy() for name, sums in self.sums.items()}
         metrics = {name: metric(mean) for name, metric in METRICS.items()}
+        if "spread" not in self.sums:  # with no ensemble, it would only repeat the MAE
+            del metrics["crps"]
         counts = self.counts["share"][:, 0].cpu().numpy().astype(int)
         truth, truth_square, share = (mean[name][:, 0] for name in ("truth", "truth_square", "share"))
         by_channel = "lead_hours", "channel", "region"
@@ -475,9 +504,56 @@ class Scorer:
         coords = dict(model=self.names, region=list(self.regions), lead_hours=STEP * np.array(leads), start=starts)
         scores = xr.Dataset(variables, channel_coords(channels) | coords, dict(synthetic=int(store.synthetic)))
         scores = scores.assign(self.maps.dataset(counts.max(-1)[:, self.shown]))
-        scores = scores.transpose("model", "channel", "shown", "region", "lead_hours", ...)
+        scores = scores.assign(self.probabilities.dataset(counts))
+        axes = "model", "channel", "event", "shown", "region", "lead_hours"
+        scores = scores.transpose(*axes, ..., missing_dims="ignore")
         scores["rmse_by_start"] = np.sqrt(scores.mse.isel(region=0, drop=True))
         return scores.assign(differences(scores.mse)).drop_vars("mse")
+
+
+class Probabilities:
+    """Whether probabilities can be trusted. Running sums of the events' terms, and of the ensembles' ranks."""
+
+    def __init__(self, evalset: EvalSet, total: Callable[[Tensor], Tensor]) -> None:
+        self.evalset, self.total, self.shown = evalset, total, shown(evalset.channels)
+        self.columns = [evalset.channels.index(event.channel) for event in evalset.events]
+        self.sums: dict[str, Tensor] = {}  # each is (leads, forecasts, events or shown channels, bins, regions)
+
+    def over_area(self, maps: Tensor, known: Tensor) -> Tensor:
+        """The means of (B, bins, H, W) maps where they are `known` (B, H, W), summed over starts: (bins, regions)."""
+        area = self.total(known[:, None].float())
+        return (self.total(maps.where(known[:, None], 0)) / area).where(area > 0, 0).sum(0)
+
+    def add(self, lead: int, forecasts: Sequence[Tensor], truth: Tensor, known: Tensor) -> None:
+        """Forecasts are (B, members, C, H, W), and the other two are (B, C, H, W)."""
+        parts, most = defaultdict(list), max(members.size(1) for members in forecasts)
+        for members in forecasts:
+            for event, c in zip(self.evalset.events, self.columns, strict=True):
+                for name, maps in event_terms(members[:, :, c], truth[:, c], event).items():
+                    parts[name].append(self.over_area(maps, known[:, c]))
+            for c in self.shown if most > 1 else []:
+                shares = self.over_area(rank_terms(members[:, :, c], truth[:, c]), known[:, c])
+                parts["rank"].append(F.pad(shares, (0, 0, 0, most - members.size(1)), value=torch.nan))
+        for name, means in parts.items():
+            stacked = torch.stack(means).unflatten(0, (len(forecasts), -1))
+            if name not in self.sums:
+                self.sums[name] = stacked.new_zeros(len(self.evalset.leads), *stacked.shape)
+            self.sums[name][lead] += stacked
+
+    def dataset(self, starts: np.ndarray) -> xr.Dataset:
+        """The means, given how many `starts` each lead, channel and region had."""
+        sums, scores = {name: x.cpu().numpy() for name, x in self.sums.items()}, xr.Dataset()
+        if "rank" in sums:
+            shares = sums["rank"] / starts[:, None, self.shown, None]
+            scores["rank_histogram"] = ("lead_hours", "model", "shown", "rank", "region"), shares
+        if events := self.evalset.events:
+            axes, count = ("lead_hours", "model", "event", "bin", "region"), starts[:, None, self.columns, None]
+            scores["brier"] = xr.Variable(axes, sums["brier"] / count).squeeze("bin")
+            scores["bin_share"] = axes, sums["in_bin"] / count
+            scores["bin_probability"] = axes, sums["probability"] / sums["in_bin"]
+            scores["bin_frequency"] = axes, sums["observed"] / sums["in_bin"]
+            scores.coords["event"] = [event.text for event in events]
+        return scores
 
 
 class BiasAndSpectra:
@@ -489,15 +565,17 @@ class BiasAndSpectra:
         self.spectra = self.area.new_zeros(leads, models + 1, channels, len(grid.lon) // 2 + 1)
 
     def add(self, lead: int, forecasts: list[Tensor], truth: Tensor, known: Tensor) -> None:
-        """All are (B, C, H, W)."""
+        """Forecasts are (B, members, C, H, W). The bias is their mean's, and the spectrum is the members' own."""
         self.maps[lead, -1] += known.sum(0)
         blank = torch.where(known.any(-1, keepdim=True), torch.nan, 0)  # a row with holes has no spectrum
-        for i, maps in enumerate([*forecasts, truth]):
-            self.maps[lead, i] += (maps if maps is truth else maps - truth).where(known, 0).sum(0)
-            waves = torch.fft.rfft(maps.where(known, blank).double(), norm="forward")
-            power = waves.real**2 + waves.imag**2
-            power[..., 1 : (maps.size(-1) + 1) // 2] *= 2  # so that it sums to the mean square
-            self.spectra[lead, i] += (power * self.area).mean(2).sum(0)
+        for i, maps in enumerate([*(members.mean(1) - truth for members in forecasts), truth]):
+            self.maps[lead, i] += maps.where(known, 0).sum(0)
+        for i, members in enumerate([*forecasts, truth[:, None]]):
+            for maps in members.unbind(1):
+                waves = torch.fft.rfft(maps.where(known, blank).double(), norm="forward")
+                power = waves.real**2 + waves.imag**2
+                power[..., 1 : (maps.size(-1) + 1) // 2] *= 2  # so that it sums to the mean square
+                self.spectra[lead, i] += (power * self.area).mean(2).sum(0) / members.size(1)
 
     def dataset(self, starts: np.ndarray) -> xr.Dataset:
         """The means, given how many `starts` each lead and channel had."""
@@ -747,6 +825,7 @@ def score(
     device: Device = None,
     precision: Precision = None,
     compile: bool | None = None,
+    event: str | Sequence[str] = (),
 ) -> xr.Dataset:
     """What scores.nc holds, for runs, forecast files and loaded models, which are not changed. `parse` has the rest."""
     device, box = hardware.pick_device(device), parse_region(region) if region else ()
@@ -760,7 +839,8 @@ def score(
         covered &= candidate.match(store)
     period = choose_test_period(candidates, first, store, test, train)
     evalset = choose_evalset(candidates, store, period, longest, allow_seen)
-    evalset = replace(evalset, regions=regions_within(store.grid, covered, box))
+    events = parse_events(event, evalset.channels, "score")
+    evalset = replace(evalset, regions=regions_within(store.grid, covered, box), events=events)
     if not batch_size:  # models gain from a batch; large files lose, as a single frame stays in the processor's cache
         large_files = not models and len(evalset.channels) * math.prod(store.grid.shape) > 2**20
         batch_size = 1 if large_files else max(1, 4 // max([1, *(candidate.members for candidate in candidates)]))
@@ -797,7 +877,8 @@ def parse(argv: Sequence[str] | None) -> cli.Flags:
     add("--lead-hours", type=int, metavar="H", help="the longest lead (240, or less to keep half the starts)")
     add("--reference", type=Path, metavar="FILE", help="WeatherBench 2 results, a CSV of RMSEs, or a run's scores")
     add("--reference-model", metavar="NAME", help="which model in FILE (HRES on its own analysis, or the only run)")
-    add("--metric", choices=METRICS, help="the score to print (rmse, and an ensemble's own); the files hold all")
+    metrics = "the score to print (rmse, and those of ensembles and events); the files hold all"
+    add("--metric", choices=[*METRICS, "brier"], help=metrics)
     add("--region", nargs="+", default=(), metavar="X", help="S N W E; also score this box, and print its scores")
     add("--allow-seen", action="store_true", help="score dates that a model was trained on")
     add("--batch-size", type=cli.COUNT, help="starts to roll out at once (4; 1 for an ensemble, or for large files)")

@@ -4,6 +4,7 @@
     python forecast.py RUN weatherbench2 --start 2020-07-01T00   from ERA5
     python forecast.py RUN FILE_OR_FOLDER...                     from your own files, or a store
     python forecast.py RUN ecmwf --at Lima=-12.05,-77.04         a CSV for one city
+    python forecast.py ENSEMBLE ecmwf --event 'msl<99000'        also the probability of that event
     python forecast.py RUN ecmwf --at towns.csv --out 'out/{start}.nc' --out 'out/{start}.csv'   if there is a new run
 
 The files may be in any layout that data.py reads, and need only the model's variables over its
@@ -36,7 +37,7 @@ from support.grids import parse_region
 from support.hardware import Device, Precision, check_fits, pick_device
 from support.periods import STEP, dates, lead_steps, parse_start
 from support.runs import run_name
-from support.variables import SYNTHETIC, labels, limits, marked, picked
+from support.variables import SYNTHETIC, labels, limits, marked, parse_events, picked
 from train import out_of_season
 from workflow.analysis import Analysis, Initial, Start, initial_frames
 from workflow.outputs import Outputs
@@ -74,8 +75,11 @@ def check_season(model: Forecaster, start: int, allowed: bool) -> None:
 
 
 @torch.no_grad()
-def forecast_frames(model: Forecaster, initial: Initial, hours: int, members: int, seed: int) -> Iterator[np.ndarray]:
-    """Yield the forecast a lead at a time, as (members, C, H, W). It stops at a value that no weather could have."""
+def forecast_frames(
+    model: Forecaster, initial: Initial, layout: Layout, hours: int, members: int, seed: int
+) -> Iterator[np.ndarray]:
+    """Yield the layout's frames, a lead at a time. It stops at a value that no weather could have."""
+    columns = [model.channels.index(channel) for channel in (*layout.channels, *(x.channel for x in layout.events))]
     past, start = torch.from_numpy(initial.frames)[None].to(model.device), initial.time
     holes = model.with_holes(past[0]).isnan().any(0)
     low, high = torch.tensor(limits(model.channels)[..., None, None], dtype=torch.float32, device=model.device)
@@ -88,7 +92,7 @@ def forecast_frames(model: Forecaster, initial: Initial, hours: int, members: in
                 f"the forecast blows up at {lead} h, where {channel} is {frame[index]:.6g} {channel.units}, outside "
                 f"its physical range; {shorter}fine-tune the model with --rollout"
             )
-        yield frame.cpu().numpy()
+        yield frame.cpu()[:, columns].numpy()
 
 
 def forecast(
@@ -101,6 +105,7 @@ def forecast(
     device: Device = None,
     precision: Precision = None,
     any_season: bool = False,
+    event: str | Sequence[str] = (),
 ) -> xr.Dataset:
     """The whole forecast, in memory, from the latest time in `analysis` or from `start`.
 
@@ -108,6 +113,7 @@ def forecast(
     """
     model = checkpoint if isinstance(checkpoint, Forecaster) else load(checkpoint)
     members, steps = ensemble_size([model], members), lead_steps(lead_hours)
+    events = parse_events(event, model.channels, "forecast")
     values = steps * members * len(model.channels) * math.prod(model.grid.shape)
     size = 2 * 4 * values  # the leads, and then the whole
     check_fits(size, torch.device("cpu"), "these leads and members", "ask for fewer, or run forecast.py to a file")
@@ -121,7 +127,8 @@ def forecast(
             model = model.shallow_copy().place(pick_device(device or model.device), precision)
     check_members_fit([model], members, 1, "ask for fewer")
     layout = layout_of(model, initial, name, isinstance(analysis, str) and analysis == "ecmwf", seed)
-    frames = enumerate(forecast_frames(model, initial, lead_hours, members, seed), 1)
+    layout = layout._replace(events=events)
+    frames = enumerate(forecast_frames(model, initial, layout, lead_hours, members, seed), 1)
     return joined(layout.dataset(frame, STEP * step) for step, frame in frames)
 
 
@@ -204,6 +211,7 @@ def write_forecast(args: argparse.Namespace, outputs: Outputs) -> int | None:
     model, steps, box = load(args.checkpoint), args.steps, outputs.box
     members, columns = ensemble_size([model], args.members), kept_columns(model, args.vars, args.levels)
     channels, grid = [model.channels[i] for i in columns], model.grid.part(box)[0] if box else model.grid
+    events = parse_events(args.event, model.channels, "forecast")
     outputs.check_room(channels, math.prod(grid.shape), members)
     initial = initial_frames(model, args.inputs, args.start, args.mirror)
     if outputs.are_there(initial.time):
@@ -215,8 +223,8 @@ def write_forecast(args: argparse.Namespace, outputs: Outputs) -> int | None:
     check_members_fit([model], members, 1, LESS_MEMORY)
     model.maybe_compile(args.compile, model.passes(steps), members)
     layout = layout_of(model, initial, run_name(args.checkpoint), args.inputs == ["ecmwf"], args.seed)
-    layout = layout._replace(channels=channels)
-    frames = (frame[:, columns] for frame in forecast_frames(model, initial, args.lead_hours, members, args.seed))
+    layout = layout._replace(channels=channels, events=events)
+    frames = forecast_frames(model, initial, layout, args.lead_hours, members, args.seed)
     write(tqdm(frames, "forecast", steps, unit="step", disable=None), layout, outs, box, outputs.places, bool(args.out))
     when = f"{args.lead_hours} h from {dates(initial.time)} UTC, on {model.device}, in {model.precision_name}"
     print(marked(f"wrote {', '.join(map(str, outs))}: {when}", model.record.synthetic))

@@ -36,7 +36,7 @@ from support.record import CHECKPOINT_FORMAT, Record, at_default, known_fields, 
 from support.variables import Channel, natural_bounds
 
 YEAR = 365.2422 * 24  # hours
-MEMBERS_AT_ONCE = 8
+MEMBERS_AT_ONCE, BYTES_AT_ONCE = 8, 2**31  # the limits of one batch of an ensemble's members
 Shape = tuple[int, int]
 
 
@@ -672,8 +672,9 @@ class Forecaster(nn.Module):
         for step in range(0, steps, self.design.frames):
             inputs = time + STEP * step, self.draw_noise(generators), *frames
             output = checkpoint(self, *inputs, use_reentrant=False) if recompute else self(*inputs)
-            new = output.unbind(1)
+            new = [frame.clone() for frame in output.unbind(1)]
             frames = [*frames, *new][-self.history :]
+            del inputs, output  # so a member that waits for the others holds only its latest frames
             yield from new[: steps - step]
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor | None:
@@ -762,6 +763,18 @@ def roll_members(
         yield torch.cat(frames)
 
 
+def pass_bytes(model: Forecaster) -> int:
+    """An estimate of the memory that one member takes during a forward pass."""
+    design, points = model.design, math.prod(model.grid.shape)
+    maps = model.backbone.embed.in_channels + design.frames * len(model.channels)
+    features = design.dim * (16 * max(model.tokens, default=0) + 6 * points // design.patch**2)
+    return 3 * 4 * points * maps + features * model.precision.itemsize
+
+
+def members_at_once(model: Forecaster) -> int:
+    return 1 if model.design.dropout_ensemble else max(1, min(MEMBERS_AT_ONCE, BYTES_AT_ONCE // pass_bytes(model)))
+
+
 def forecast_members(
     model: Forecaster, past: Tensor, starts: np.ndarray, steps: int, members: int, seed: int
 ) -> Iterator[Tensor]:
@@ -770,8 +783,8 @@ def forecast_members(
     A member depends on the seed, its start and its number, and not on the others.
     """
     past, (low, high), groups = model.with_holes(past), model.bounds(), []
-    for first in range(0, members, MEMBERS_AT_ONCE):
-        numbers = range(first, min(first + MEMBERS_AT_ONCE, members))
+    for first in range(0, members, at_once := members_at_once(model)):
+        numbers = range(first, min(first + at_once, members))
         seeds = [seed_from(seed, int(start) % 2**32, number) for start in starts for number in numbers]
         time = torch.tensor(starts.repeat(len(numbers)), device=past.device)
         copies = past[:, None].expand(-1, len(numbers), *past.shape[1:]).flatten(0, 1)
@@ -795,14 +808,10 @@ def check_members_fit(models: list[Forecaster], members: int, starts: int, advic
         return
     need = 0
     for model in models:
-        design, points = model.design, math.prod(model.grid.shape)
-        frame, inputs = 4 * points * len(model.channels), 4 * points * model.backbone.embed.in_channels  # bytes
-        features = design.dim * (16 * max(model.tokens, default=0) + 6 * points // design.patch**2)
-        running = 3 * inputs + 3 * design.frames * frame + features * model.precision.itemsize
-        waiting = frame * (model.history + 2 * design.frames + (15 if scored else 10))
-        count = members if design.is_ensemble else 1
-        at_once = 1 if design.dropout_ensemble else min(count, MEMBERS_AT_ONCE)
-        need += sum(weight.nbytes for weight in model.parameters()) + starts * (count * waiting + at_once * running)
+        count, frame = members if model.design.is_ensemble else 1, 4 * len(model.channels) * math.prod(model.grid.shape)
+        waiting = count * frame * (max(model.history, model.design.frames) + (10 if scored else 4))
+        running = min(count, members_at_once(model)) * pass_bytes(model)
+        need += sum(weight.nbytes for weight in model.parameters()) + starts * (waiting + running)
     hardware.check_fits(need, models[0].device, f"{members:,} members", advice)
 
 

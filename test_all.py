@@ -26,7 +26,7 @@ from muon import Muon, orthogonalise
 from support import int8
 from support.grids import Grid, harmonics
 from support.periods import Period, Periods, hours
-from support.variables import Channel
+from support.variables import Channel, Event
 from tests.helpers import (
     CPU,
     GRID,
@@ -593,6 +593,38 @@ def test_spread_and_skill_agree_for_a_calibrated_ensemble():
     scores = scorer.dataset().sel(region="global")
     expected = [1, 3 / math.pi**0.5, 3 * (4 / 3) ** 0.5]
     assert [scores[name].item() for name in ("spread_skill", "crps", "rmse")] == pytest.approx(expected, rel=0.01)
+
+
+def scores_of_draws(members, truth, event):
+    """Global scores of (200, M, 17, 32) members."""
+    store = store_of_values("store", 12 * np.arange(200), np.zeros((200, 1, *GRID.shape)))
+    events = [Event("it", store.channels[0], *event)]
+    evalset = evaluate.EvalSet(store, Period(0, 2400), store.channels, np.arange(200), [1], 1, events=events)
+    scorer = evaluate.Scorer(evalset, ["m"], torch.device("cpu"))
+    scorer.add(0, [members[:, :, None]], truth[:, None], torch.zeros(200, 1, 17, 32))
+    return scorer.dataset().sel(region="global").squeeze()
+
+
+@pytest.mark.parametrize("count", [2, 10])
+def test_the_probabilities_of_a_calibrated_ensemble_have_their_known_scores(count):
+    """With a uniform chance q at each point, the best Brier score is the mean of q (1 - q), which is 1/6. Each count k
+    of M members is as likely as any other, and the event then happens with the chance (k + 1) / (M + 2)."""
+    draws = torch.rand(200, count + 1, 17, 32) - torch.rand(200, 1, 17, 32)
+    scores = scores_of_draws(draws[:, 1:], draws[:, 0], (False, 0)).dropna("bin", subset=["bin_frequency"])
+    k = np.arange(count + 1)
+    assert scores.brier.item() == pytest.approx(1 / 6, rel=0.02)
+    assert np.allclose(scores.bin_probability, k / count) and np.allclose(scores.bin_share, 1 / (count + 1), rtol=0.04)
+    assert np.allclose(scores.bin_frequency, (k + 1) / (count + 2), atol=0.02)
+    assert np.allclose(scores.rank_histogram, 1 / (count + 1), rtol=0.04)
+    assert scores.relative_activity.item() == pytest.approx(1, rel=0.01)  # their mean has less of both
+    assert np.allclose(scores.spectrum, scores.truth_spectrum, rtol=0.1)
+
+
+def test_ties_share_a_rank_and_a_value_at_the_threshold_is_no_event():
+    members = torch.tensor([0.0, 1, 1, 2])[:, None, None].expand(200, -1, 17, 32)
+    scores = scores_of_draws(members, torch.ones(200, 17, 32), (True, 1))
+    assert np.allclose(scores.rank_histogram, [0, 1 / 3, 1 / 3, 1 / 3, 0])
+    assert scores.brier.item() == pytest.approx(0.25**2 - 0.25 * 0.75 / 3)
 
 
 if __name__ == "__main__":

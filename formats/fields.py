@@ -191,6 +191,7 @@ def canonical(
     horizontal = {*coords["latitude"].dims, *coords["longitude"].dims}
     keys = [key for key, x in dataset.data_vars.items() if horizontal <= {*x.dims}]
     keys = [key for key in keys if dataset[key].dtype.kind in "fiu"]
+    keys = [key for key in keys if key != "probability" or "event" not in dataset[key].dims]  # forecast.py's --event
     if not when and (why := not_an_analysis(dataset)):
         return [Unusable(source, str(key), identify(str(key), dataset[key].attrs, True), why) for key in keys]
     if any(coord.ndim > 1 for coord in coords.values()) or coords["latitude"].dims == coords["longitude"].dims:

@@ -17,14 +17,14 @@ from formats.places import COLUMNS, QUANTILES, Places, interpolate
 from support.files import as_text, atomic
 from support.grids import GRID_AXES, Box, Grid
 from support.periods import STEP, dates
-from support.variables import VARIABLES, Channel
+from support.variables import VARIABLES, Channel, Event
 
 LEAD = "prediction_timedelta"
 Writer = Iterator[Callable[[np.ndarray, int], None]]  # yields what takes each frame, and its lead in hours
 
 
 class Layout(NamedTuple):
-    """What a forecast's frames are, each of which is (member, channel, latitude, longitude)."""
+    """What a forecast's frames are: (member, channel, latitude, longitude), with one more channel for each event."""
 
     channels: Sequence[Channel]
     grid: Grid
@@ -32,6 +32,13 @@ class Layout(NamedTuple):
     is_ensemble: bool
     attrs: dict[str, Any]
     land: np.ndarray | None = None  # the land-sea mask
+    events: Sequence[Event] = ()
+
+    def probability(self, frame: np.ndarray) -> np.ndarray:
+        """The share of the members that have each event, from a frame's maps or places. A hole stays NaN."""
+        values = frame[:, len(self.channels) :].swapaxes(0, 1)  # (event, member, ...)
+        happens = np.reshape([event.happens(x) for event, x in zip(self.events, values, strict=True)], values.shape)
+        return np.where(np.isnan(values), values, happens).mean(1, dtype=values.dtype)
 
     def dataset(self, frame: np.ndarray, lead: int) -> xr.Dataset:
         levels = sorted({channel.level for channel in self.channels if channel.level})
@@ -48,10 +55,14 @@ class Layout(NamedTuple):
             if name in VARIABLES and VARIABLES[name].cf:
                 variable.attrs["standard_name"] = VARIABLES[name].cf
             dataset[name] = variable.set_dims(("time", LEAD, *variable.dims))
+        if self.events:
+            about = dict(long_name="share of the members that have the event", units="1")
+            dataset["probability"] = ("time", LEAD, "event", *GRID_AXES), self.probability(frame)[None, None], about
         coords = {
             "time": (dates([self.start]).astype("datetime64[ns]"), dict(standard_name="forecast_reference_time")),
             LEAD: ([lead], dict(standard_name="forecast_period", units="hours", dtype="timedelta64[ns]")),
             "number": (np.arange(len(frame)), dict(standard_name="realization")),
+            "event": ([event.text for event in self.events], {}),
             "level": (levels, dict(standard_name="air_pressure", units="hPa", positive="down")),
             "latitude": (self.grid.lat, dict(standard_name="latitude", units="degrees_north")),
             "longitude": (self.grid.lon, dict(standard_name="longitude", units="degrees_east")),
@@ -128,20 +139,22 @@ def grib_writer(path: Path, layout: Layout) -> Writer:
 
 @contextmanager
 def table_writer(path: Path, layout: Layout, places: Places) -> Writer:
-    """`value` is the members' mean. Only an ensemble has the quantiles."""
+    """`value` is the members' mean, or an event's probability. Only an ensemble's channels have the quantiles."""
     names, quantiles = sorted(places, key=as_text), QUANTILES if layout.is_ensemble else {}
     keys, numbers = list[tuple](), list[np.ndarray]()
     north, east = np.array([places[name] for name in names]).T
 
     def add(frame: np.ndarray, lead: int) -> None:
         when = f"{dates(layout.start + lead)}:00Z", lead
-        for name, level, units in layout.channels:
+        for name, level, units in [*layout.channels, *(Channel(event.text, None, "1") for event in layout.events)]:
             keys.append(((*when, as_text(name), level and f"{level:g}"), units and as_text(units)))
         coords = dict(latitude=layout.grid.lat, longitude=layout.grid.lon)
         fields = xr.DataArray(frame, coords, ("number", "channel", *GRID_AXES))
         values = interpolate(fields, north, east).transpose("number", "channel", "place").values
         spread: Any = np.quantile(values, list(quantiles.values()), 0) if quantiles else []
-        numbers.append(np.array([values.mean(0), *spread]))  # (statistics, channels, places)
+        numbers.append(statistics := np.array([values.mean(0), *spread]))  # (statistics, channels, places)
+        statistics[:, len(layout.channels) :] = np.nan
+        statistics[0, len(layout.channels) :] = layout.probability(values)
 
     yield add
     note = layout.attrs.get("attribution", layout.attrs["title"])

@@ -155,6 +155,8 @@ def inference_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--members", type=COUNT, metavar="M", help="members of an ensemble model (8)")
     add("--seed", type=number(int, 0), default=0, help="seeds the members (%(default)s)")
+    events = "events to give probabilities for, in quotes and SI units, such as 'msl<99000' 't2m>308'"
+    add("--event", nargs="+", action="extend", default=[], metavar="E", help=events)
     add("--device", help="cpu, cuda, cuda:N or mps (cuda if there is one)")
     add("--precision", choices=PRECISIONS, help="of the backbone (the fastest that is native and safe)")
     add(

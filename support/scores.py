@@ -39,6 +39,10 @@ def score_rows(scores: xr.Dataset) -> Iterator[dict[str, Any]]:
         level = None if np.isnan(row.level) else row.level
         key = dict(model=row.model, variable=row.variable_name, level=level, region=row.region)
         yield key | dict(lead_hours=row.lead_hours, metric=row.metric, value=row.value)
+    if "brier" in scores:
+        for (model, event, region, lead), value in scores.brier.to_series().dropna().items():
+            key = dict(model=model, variable=event, level=None, region=region)
+            yield key | dict(lead_hours=lead, metric="brier", value=value)
 
 
 def write_csv(scores: xr.Dataset, path: Path) -> None:

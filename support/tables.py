@@ -1,6 +1,6 @@
 """Scores as printed tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xarray as xr
@@ -45,6 +45,26 @@ def score_table(scores: xr.Dataset, metric: str) -> str:
             rows.append(("  points", [f"{np.floor(1e4 * x + 1e-6) / 100:.2f}%" for x in own.area_scored.values]))
     title = marked(f"{scores.region.item()} {metric.upper()}", scores.synthetic)
     return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values)
+
+
+def brier_table(scores: xr.Dataset) -> str:
+    rows: list[Row] = []
+    for event in scores.event.values:
+        own = scores.sel(event=event)
+        frequency = (own.bin_share * own.bin_frequency).sel(model="persistence").sum("bin").values[0]
+        rows.append((f"{event} (truth: in {100 * frequency:.3g}% of cases)", []))
+        rows += [(f"  {name}", [f"{x:.4g}" for x in own.brier.sel(model=name).values]) for name in scores.model.values]
+    title = marked(f"{scores.region.item()} BRIER", scores.synthetic)
+    return table(title, [f"{lead} h" for lead in scores.lead_hours.values], rows, scores.model.values)
+
+
+def score_tables(scores: xr.Dataset, metric: str | None = None) -> Iterator[str]:
+    """That of one metric; or else the RMSE's, and those of any ensemble and events."""
+    for name in [metric] if metric else [name for name in ("rmse", "crps", "spread_skill", "brier") if name in scores]:
+        if name not in scores:
+            yield f"\n{name} " + ("needs an --event" if name == "brier" else "is not defined for these forecasts")
+        else:
+            yield brier_table(printed(scores)) if name == "brier" else score_table(printed(scores), name)
 
 
 def difference_table(scores: xr.Dataset, fewest_starts: int) -> str:
@@ -130,9 +150,7 @@ def cost_table(cost: xr.Dataset) -> str:
 
 
 def report(scores: xr.Dataset, metric: str | None, fewest_starts: int) -> None:
-    metrics = [metric] if metric else [name for name in ("rmse", "crps", "spread_skill") if name in scores]
-    for name in metrics:
-        print(score_table(printed(scores), name) if name in scores else f"\n{name} is not defined for these forecasts")
+    print(*score_tables(scores, metric), sep="\n")
     if "group" in scores:
         if not has_seeds(scores):
             print(difference_table(printed(scores), fewest_starts))

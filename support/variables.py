@@ -1,4 +1,4 @@
-"""The variables that nanoOtter knows by name, and channels: a variable at a level."""
+"""The variables that nanoOtter knows by name; channels, which are a variable at a level; and events in them."""
 
 import math
 import re
@@ -64,6 +64,7 @@ TOTALS = {  # what ERA5 gives as totals over time: a pattern of their units with
     "nm-2s": "ewss|nsss|lgws|mgws",
     "jm-2|j/m2|wm-2s": "s[st]rd?c?|t[st]rc?|tisr|[fc]dir|uvb|s[sl]hf|bld|gwd|.*(radiation|flux|dissipation).*",
 }
+EVENT = r" *([^<>]+?) *([<>]) *([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) *"  # a channel, < or >, and a number
 FEW = 12  # with no more channels than this, all are shown
 
 
@@ -139,6 +140,34 @@ def picked(channels: Sequence[Channel], asked: Sequence[str], purpose: str) -> l
     if lacking := [word for word in asked if not picks[word]]:
         raise UserError(f"there is no {listed(lacking)} to {purpose}, only {listed(names, 20)}")
     return list(dict.fromkeys(i for word in asked for i in picks[word]))
+
+
+class Event(NamedTuple):
+    """That a channel is below or above a threshold, such as msl<99000."""
+
+    text: str  # as it was typed
+    channel: Channel
+    above: bool
+    threshold: float
+
+    def happens(self, values: Any) -> Any:
+        return values > self.threshold if self.above else values < self.threshold
+
+
+def parse_events(texts: str | Sequence[str], channels: Sequence[Channel], purpose: str) -> list[Event]:
+    events = []
+    for text in dict.fromkeys([texts] if isinstance(texts, str) else texts):
+        if not (match := re.fullmatch(EVENT, text)):
+            raise UserError(f"--event {text} is not a channel, < or >, and a number, in quotes, such as 'msl<99000'")
+        column, *others = picked(channels, [match[1]], purpose)
+        if others:
+            raise UserError(f"--event {text} needs one level; name it as in {labels(channels)[column]}")
+        channel, threshold = channels[column], float(match[3])
+        low, high = limits([channel])[:, 0]
+        if not low <= threshold <= high:
+            raise UserError(f"--event {text} is outside the physical range; give the value in {channel.units}")
+        events.append(Event(text, channel, match[2] == ">", threshold))
+    return events
 
 
 def shown(channels: Sequence[Channel]) -> list[int]:

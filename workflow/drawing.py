@@ -1,6 +1,7 @@
 """What plot.py's pictures share: panels, axes, and weather maps with coasts and each variable's own look."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,16 +13,17 @@ import xarray as xr
 
 from support.errors import UserError, needs_extra
 from support.grids import Box
-from support.variables import GRAVITY, PRECIPITATION, RAIN, VARIABLES, Channel, picked, shown
+from support.variables import EVENT, GRAVITY, PRECIPITATION, RAIN, VARIABLES, Channel, picked, shown
 
 RAIN_LEVELS = 0.1, 0.5, 1, 2, 5, 10, 20, 50  # mm
+PROBABILITY_LEVELS = 1, 10, 30, 50, 70, 90, 100  # %
 Picture = tuple[str, Any]  # a name, and a figure or an animation
 
 
 def chosen(channels: Sequence[Channel], asked: Sequence[str] | None) -> list[int]:
-    """The channels that --vars names, by variable or as in z500; by default, the usual ones and any rain."""
-    rain = [i for i, channel in enumerate(channels) if channel.name == RAIN]
-    return picked(channels, asked, "draw") if asked else list(dict.fromkeys(shown(channels) + rain))
+    """The channels that --vars names, by variable or as in z500; by default, the usual ones, rain and events."""
+    others = [i for i, channel in enumerate(channels) if channel.name == RAIN or re.fullmatch(EVENT, channel.name)]
+    return picked(channels, asked, "draw") if asked else list(dict.fromkeys(shown(channels) + others))
 
 
 def title_time(time: Any) -> str:
@@ -84,7 +86,12 @@ class Look:
         return self.scale * values + self.shift
 
 
+PROBABILITY = Look("probability (%)", 100, colours="PuRd")
+
+
 def look(name: str, units: str) -> Look:
+    if re.fullmatch(EVENT, name):
+        return PROBABILITY
     if name in PRECIPITATION and units.split()[:1] == ["m"]:
         return Look("mm in 6 h", 1000, colours="YlGnBu")
     if name in VARIABLES and units == "K":
@@ -104,6 +111,8 @@ def colour_scale(values: xr.DataArray, look: Look, centred: bool = False) -> dic
 
     if look.units.startswith("mm") and not centred:
         return dict(levels=RAIN_LEVELS, colors=colormaps[look.colours](np.linspace(0.15, 1, 8)), extend="max")
+    if look is PROBABILITY:
+        return dict(levels=PROBABILITY_LEVELS, colors=colormaps[look.colours](np.linspace(0.15, 0.9, 6)))
     finite = values.values[np.isfinite(values.values)]
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (-1, 1)
     centred = centred or (not look.shift and low < -0.2 * high and high > -0.2 * low)

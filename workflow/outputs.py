@@ -44,6 +44,8 @@ class Outputs:
                 raise UserError(f"--out {out} has braces that are not {{start}} or such as {{start:%Y%m%d%H}}")
         if args.out and bool(places) != any(kind_of(out) == "csv" for out in args.out):
             raise UserError("--at and an --out that ends in .csv go together; give both, or neither")
+        if args.event and {*map(kind_of, args.out)} == {"grib"}:
+            raise UserError("--event's probabilities are not written to GRIB; add an --out that ends in .nc")
         self.args, self.places, self.box = args, places, box
         default = Path("forecasts", "{start}.csv" if places else "{start}.nc")
         self.outs = sorted(args.out, key=has_start) or [default]  # those that say that it is done are written last
@@ -58,7 +60,7 @@ class Outputs:
         """A digest of the flags that shape a file, but for its start and its length."""
         args, where = self.args, sorted(self.places.items()) if kind_of(out) == "csv" else self.box
         flags = args.members, args.seed, sorted(args.vars or ()), sorted(args.levels or ()), args.inputs == ["ecmwf"]
-        return hashlib.sha256(repr((flags, where)).encode()).hexdigest()[:8]
+        return hashlib.sha256(repr((flags, where, *sorted(args.event))).encode()).hexdigest()[:8]
 
     def answers(self, said: dict[str, str], out: Path, start: int) -> bool:
         """Whether a file's `origin` is this model's forecast from this start, as it is asked for or longer."""

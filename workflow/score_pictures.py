@@ -1,5 +1,6 @@
 """Pictures of evaluate.py's scores."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -198,21 +199,56 @@ class ScorePictures:
         ax.set_yticks(range(len(change)), self.models[1:])
         return figure
 
+    def some_leads(self) -> list[int]:
+        every = self.scores.lead_hours.values.tolist()
+        return sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
+
+    def by_lead(self, rows: Sequence[str], heading: str) -> tuple[Any, Iterator[tuple[tuple[str, int], Any]]]:
+        """A figure with a column for each of some leads; and each panel's row and lead, with its axes."""
+        cells = list(itertools.product(rows, leads := self.some_leads()))
+        figure, axes = self.panels([f"{row} at {lead} h" for row, lead in cells], heading, len(leads), (3.4, 2.6))
+        return figure, zip(cells, axes, strict=True)
+
     def spectra(self) -> Any:
         """As a ratio to the truth's: under 1, a forecast is too smooth at that scale."""
-        every = self.scores.lead_hours.values.tolist()
-        leads = sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
         ratio = (self.scores.spectrum / self.scores.truth_spectrum).isel(wavenumber=slice(1, None))
         channels = [c for c in self.channels if (ratio.sel(shown=c, model=self.models) > 0).any()] or self.channels[:1]
-        titles = [f"{channel} at {lead} h" for channel in channels for lead in leads]
-        figure, axes = self.panels(titles, "Global zonal power, relative to the truth's", len(leads), (3.4, 2.6))
-        for channel, row in zip(channels, np.reshape(axes, (-1, len(leads))), strict=True):
-            for lead, ax in zip(leads, row, strict=True):
-                ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
-                self.lines(ax, ratio.sel(shown=channel, lead_hours=lead), self.models)
-                ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
-                drawing.logarithmic(ax, "x")
-                drawing.logarithmic(ax, "y")
+        figure, panels = self.by_lead(channels, "Global zonal power, relative to the truth's")
+        for (channel, lead), ax in panels:
+            ax.plot(ratio.wavenumber[[0, -1]], [1, 1], color="k", lw=0.8, gid="guide")
+            self.lines(ax, ratio.sel(shown=channel, lead_hours=lead), self.models)
+            ax.set(xlabel="zonal wavenumber", ylabel="forecast / truth")
+            drawing.logarithmic(ax, "x")
+            drawing.logarithmic(ax, "y")
+        return drawing.with_legend(figure)
+
+    def reliability(self) -> Any:
+        heading = f"Reliability, {self.where}\nOn the diagonal, a probability is right. Larger dots have more cases"
+        figure, panels = self.by_lead(self.scores.event.values.tolist(), heading)
+        for (event, lead), ax in panels:
+            ax.plot([0, 1], [0, 1], color="k", lw=0.8, gid="guide")
+            for name in self.models:
+                own = self.scores.sel(model=name, event=event, region=self.region, lead_hours=lead)
+                own = own[["bin_probability", "bin_frequency", "bin_share"]].dropna("bin")
+                points, colour = (own.bin_probability, own.bin_frequency), f"C{self.names.index(name)}"
+                ax.plot(*points, color=colour, label=name, lw=1)
+                ax.scatter(*points, 4 + 150 * own.bin_share**0.5, colour, alpha=0.6, lw=0)
+            ax.set(xlabel="forecast probability", ylabel="observed frequency")
+        return drawing.with_legend(figure)
+
+    def ranks(self) -> Any:
+        """Ensembles of any size share the axes, on which a calibrated one is flat at 1."""
+        heading = f"Rank histogram, {self.where}\nFlat is calibrated; a U is too little spread, and a slope is a bias"
+        figure, panels = self.by_lead(self.channels, heading)
+        sizes = {name: size for name, size in self.scores.ensemble_size.to_series().items() if size > 1}
+        for (channel, lead), ax in panels:
+            ax.axhline(1, color="k", lw=0.8, gid="guide")
+            for name, size in sizes.items():
+                own = self.scores.rank_histogram.sel(model=name, shown=channel, region=self.region, lead_hours=lead)
+                edges, heights = np.linspace(0, 1, size + 2), (size + 1) * own.values[[0, *range(size + 1)]]
+                ax.step(edges, heights, color=f"C{self.names.index(name)}", label=name)
+            ax.set(xlabel="share of the members below the truth", ylabel="cases / expected")
+            ax.set_ylim(0, max(2, ax.get_ylim()[1]))
         return drawing.with_legend(figure)
 
     def __iter__(self) -> Iterator[drawing.Picture]:
@@ -220,6 +256,10 @@ class ScorePictures:
         draw = [self.skill, self.bias, self.daily]
         if self.whole == "global":
             draw.append(self.spectra)
+        if "brier" in self.scores:
+            draw.append(self.reliability)
+        if "rank_histogram" in self.scores:
+            draw.append(self.ranks)
         if "difference" in self.scores:
             draw.append(self.scorecard)
         if self.is_known("forecast_tflop"):

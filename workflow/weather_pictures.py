@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from formats.files import file_format
 from formats.forecast_files import ForecastFiles
+from formats.forecasts import LEAD
 from formats.places import read_values
 from support.errors import UserError, listed
 from support.grids import Box
@@ -47,6 +49,10 @@ class WeatherMaps:
         pressure = [channel for channel in every if channel.name == PRESSURE]
         self.read(files, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
         self.pressure = self.means[pressure[0]] if pressure else None
+        self.events, self.event_members = {}, 0
+        for source in dict.fromkeys(field.source for field in files.by_start[start]):
+            if files.ours and not self.events and Path(source).is_file() and file_format(Path(source)) == "hdf":
+                self.read_events(source, start)
 
     def read(self, files: ForecastFiles, start: int, leads: Sequence[int], channels: Sequence[Channel]) -> None:
         """Keep the members' mean and spread in the box, as (lead, latitude, longitude) in forecasters' units."""
@@ -62,26 +68,37 @@ class WeatherMaps:
             if self.members:
                 self.spreads[channel] = own.scale * xr.concat([maps[i] for maps in spreads], "lead")
 
+    def read_events(self, file: str, start: int) -> None:
+        """The probabilities that forecast.py wrote, if any. The file need not hold the events' own channels."""
+        with xr.open_dataset(file, engine="netcdf4", decode_timedelta=True) as dataset:
+            if "probability" in dataset:
+                maps = dataset.probability.sel(time=dates(start)) if "time" in dataset.dims else dataset.probability
+                maps = drawing.crop(maps.reindex({LEAD: np.array(self.hours, "timedelta64[h]")}), self.box)
+                self.events = {Channel(x, None, "1"): 100 * maps.sel(event=x) for x in maps.event.values.tolist()}
+                self.event_members = dataset.sizes.get("number", 1)
+
     def title(self, name: str, step: int) -> str:
         return f"{name}, +{self.hours[step]} h: {drawing.title_time(self.valid[step])}"
 
+    def of_members(self, statistic: str) -> str:
+        return f"\n{statistic} of {self.members} members" if self.members else ""
+
     def draw(self, axes: Any, name: str, field: xr.DataArray, step: int, scale: dict[str, Any]) -> list[Any]:
-        """One map. Pressure and rain get isobars."""
+        """One map. Pressure, rain and probabilities get isobars."""
         axes.set_title(self.title(name, step))
         drawn = [drawing.fill(axes, field[step], self.box, scale)]
-        if self.pressure is not None and self.channels[name].name in (PRESSURE, RAIN):
+        if self.pressure is not None and (name not in self.channels or self.channels[name].name in (PRESSURE, RAIN)):
             drawn.append(drawing.isobars(axes, self.pressure[step], self.box))
         return drawn
 
-    def maps(self, spread: bool) -> Any:
-        kind = f"\n{'Standard deviation' if spread else 'Mean'} of {self.members} members" if self.members else ""
-        count, columns = len(self.channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
+    def maps(self, kind: str, channels: dict[str, Channel], fields: dict[Channel, xr.DataArray]) -> Any:
+        count, columns = len(channels) * len(self.steps), len(self.steps) if len(self.steps) > 1 else 0
         size = drawing.map_size(self.box, 8 if count == 1 else 4.8)
         figure, axes = drawing.panels([""] * count, self.heading + kind, columns, size)
-        for (name, channel), row in zip(self.channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
-            own = drawing.look(channel.name, channel.units)
-            field = (self.spreads if spread else self.means)[channel]
-            scale = drawing.colour_scale(field[self.steps], drawing.Look("", colours="YlOrBr") if spread else own)
+        for (name, channel), row in zip(channels.items(), np.reshape(axes, (-1, len(self.steps))), strict=True):
+            own, field = drawing.look(channel.name, channel.units), fields[channel]
+            colours = drawing.Look("", colours="YlOrBr") if fields is self.spreads else own
+            scale = drawing.colour_scale(field[self.steps], colours)
             for ax, step in zip(row, self.steps, strict=True):
                 filled, *_ = self.draw(ax, name, field, step, scale)
                 drawing.frame_map(ax, self.box, self.earth)
@@ -91,8 +108,9 @@ class WeatherMaps:
     def animation(self) -> Any:
         from matplotlib.animation import FuncAnimation
 
-        heading = self.heading + (f"\nMean of {self.members} members" if self.members else "")
-        figure, axes = drawing.panels([""] * len(self.channels), heading, size=drawing.map_size(self.box, 5))
+        figure, axes = drawing.panels(
+            [""] * len(self.channels), self.heading + self.of_members("Mean"), size=drawing.map_size(self.box, 5)
+        )
         layers, drawn = [], []
         for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
             field, own = self.means[channel], drawing.look(channel.name, channel.units)
@@ -113,9 +131,12 @@ class WeatherMaps:
         return FuncAnimation(figure, show, len(self.hours), interval=250)
 
     def __iter__(self) -> Iterator[drawing.Picture]:
-        yield "forecast", self.maps(spread=False)
+        yield "forecast", self.maps(self.of_members("Mean"), self.channels, self.means)
         if self.members > 1:
-            yield "spread", self.maps(spread=True)
+            yield "spread", self.maps(self.of_members("Standard deviation"), self.channels, self.spreads)
+        if self.events:
+            kind = f"\nShare of {self.event_members} members" if self.event_members > 1 else "\nOne forecast: 0 or 100%"
+            yield "probability", self.maps(kind, {event.name: event for event in self.events}, self.events)
         yield "forecast.gif", self.animation()
 
 
@@ -146,7 +167,7 @@ def meteograms(path: Path, asked: Sequence[str] | None) -> Iterator[drawing.Pict
                 ax.bar(data.valid_time, own(data.value), -0.24, align="edge")
             else:
                 ax.plot(data.valid_time, own(data.value), marker=".")
-            ax.set(ylabel=own.units)
+            ax.set(ylabel=own.units, ylim=(-5, 105) if own is drawing.PROBABILITY else None)
             ax.grid(alpha=0.3)
             ax.label_outer()
         for ax in axes[1:]:
