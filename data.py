@@ -147,6 +147,10 @@ class Store:
             raise UserError(f"{period} has no {history + ahead} consecutive frames; give a longer --train or --val")
         return rows
 
+    def real_samples(self, period: Period, history: int, ahead: int) -> np.ndarray:
+        """Like `samples`, but never of frames that a teacher generated."""
+        return self.samples(period, history, ahead)
+
     def columns(self, channels: Sequence[Channel]) -> list[int]:
         if missing := [f"{c} ({c.units})" for c in channels if c not in self.channels]:
             raise UserError(f"{self.path} lacks {', '.join(missing)}; use a store that has the model's variables")

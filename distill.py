@@ -2,6 +2,7 @@
 
     python distill.py --student-blocks 6                    from the newest run, by the best method here
     python distill.py --student-blocks 6 --recipe paper     block-wise distillation, as published
+    python distill.py --student-blocks 6 --ensemble 2       an ensemble, even from a deterministic teacher
     By default the student has 0.6 of the samples and of the learning rate of the teacher's pretraining, a linear decay,
     a weight decay of 0.01 and no dropout. Other flags are as in that pretraining: see `student_defaults` in distill.py.
 
@@ -11,6 +12,9 @@ sits in the same stage, where their features have one shape. train.py's loop doe
 By default the student starts as a copy of the teacher's anchor blocks, and then needs no feature loss. It gives two
 frames from one forward pass, and ends on rollouts. If the store is short, it also learns from forecasts that the
 teacher generates. docs/results.md has the measurements.
+
+An ensemble student gives three frames a pass, and its members come from noise. It first learns the mean forecast, with
+one member and no noise, which is both cheaper and more accurate. Its last steps learn the spread, on the CRPS.
 """
 
 import json
@@ -45,6 +49,7 @@ from train import LESS_MEMORY, Loss
 # ---- The flags, and their defaults
 
 flag = cli.flag_group("distillation")
+SPREAD_STEPS = 100  # enough for an ensemble to learn its spread, and too few to learn a fortnight by heart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +58,14 @@ class Settings(train.Settings):
     student_blocks: int = flag(AUTO, "how many blocks the student has", type=COUNT, metavar="N")
     recipe: str = flag("tuned", "scratch trains as the teacher did", choices=("tuned", "paper", "scratch"))
     start: str = flag("teacher", "the student's first weights", choices=("teacher", "random", "regression"))
-    frames: int = flag(AUTO, "frames from one forward pass (default: the teacher's, at least 2)", type=cli.FRAMES)
+    frames: int = flag(AUTO, "frames from one forward pass (default: the teacher's, at least 2 or 3)", type=cli.FRAMES)
+    ensemble: int = flag(AUTO, "members to train, 2 or more (default: as the teacher)", type=cli.number(int, 2))
     made_frames: int | None = flag(
         None, "frames that the teacher generates; 0 turns this off (default: automatic, for a short store)", type=WHOLE
     )
     real_share: float = flag(0.25, "beside generated frames, the least share of real samples", type=CHANCE, metavar="X")
     rollout: tuple[int, int] = flag(AUTO, "rollouts to end on (default: the teacher's, or two passes)", **cli.ROLLOUT)
-    rollout_share: float = flag(0.1, "the last share of the run, which is on rollouts", type=SHARE, metavar="X")
+    rollout_share: float = flag(AUTO, "the run's last share, on rollouts (default: 0.1; ensembles 0.2)", type=SHARE)
     anchors: tuple[int, ...] = flag(AUTO, "the teacher's block for each block (default: evenly spaced)", type=COUNT)
     block_weights: tuple[float, ...] = flag(AUTO, "in the feature loss (default: the paper's, or all 1)", type=REAL)
     feature_weight: float = flag(0.0, "of the feature loss at the first step; the paper's is 0.01", type=REAL)
@@ -71,16 +77,20 @@ def student_defaults(teacher: Forecaster, store: Store, typed: Flags) -> Flags:
     recipe, blocks = typed.get("recipe", Settings.recipe), typed["student_blocks"]
     start = typed.get("start", Settings.start if recipe == "tuned" else "random")
     pretraining, samples = teacher.record.pretraining, train.pretraining_samples(teacher)
+    members = typed.get("ensemble", teacher.record.settings["ensemble"])
 
     defaults = train.inherited_flags(teacher, store) | dict(recipe=recipe, start=start, dropout=0.0)
+    defaults |= dict(ensemble=members, rollout_share=0.1)
     defaults |= dict(anchors=default_anchors(blocks, len(teacher.blocks)))
     defaults |= dict(block_weights=[1.0, 0.8, 0.6, 0.4, 1.0, 1.0] if blocks == 6 else [1.0] * blocks)
     if start == "teacher":  # it has less to learn than the teacher had
         defaults |= dict(lr=0.6 * pretraining["lr"], samples=0.6 * samples)
     else:
         defaults |= dict(lr=pretraining["lr"], samples=samples, warmup=pretraining["warmup"])
+    if members > 1:
+        defaults |= dict(noise=train.ENSEMBLE["noise"], drop_path=0.0, ensemble_steps=SPREAD_STEPS, rollout_share=0.2)
     if recipe == "tuned":
-        frames = typed.get("frames", max(2, teacher.design.frames))
+        frames = typed.get("frames", max(3 if members > 1 else 2, teacher.design.frames))
         defaults |= dict(frames=frames, rollout=train.final_rollout(teacher, frames), cooldown=1.0, weight_decay=0.01)
     else:
         defaults |= dict(rollout=(1, 1), made_frames=0)
@@ -104,7 +114,22 @@ def student_settings(teacher: Forecaster, store: Store, typed: Flags) -> Setting
         raise UserError(f"--anchors takes {count} rising block numbers, from 1 to {most}")
     if len(settings.block_weights) != count:
         raise UserError(f"--block-weights takes {count} weights, one for each student block")
+    if settings.ensemble > 1 and (settings.dropout or settings.drop_path):
+        raise UserError("an ensemble student's spread must come from its noise; leave out --dropout and --drop-path")
     return settings
+
+
+def with_ensemble_stage(settings: Settings, teacher: Forecaster, steps: int) -> Settings:
+    """An ensemble learns its spread in the last tenth of its run, from real frames or from its teacher's members.
+
+    Generated frames are easier to forecast than real ones, and a deterministic teacher's hold no uncertainty at all.
+    So after those, some more steps calibrate the spread on the real frames, while the other weights hardly move.
+    """
+    fewest = min(SPREAD_STEPS, math.ceil(steps / 4))
+    real = fewest if settings.made_frames else 0
+    has_uncertainty = teacher.design.is_ensemble or not settings.made_frames
+    before = max(fewest, steps // 10) if has_uncertainty else 0
+    return replace(settings, real_steps=real, ensemble_steps=min(steps, before + real))
 
 
 # ---- The student
@@ -185,15 +210,13 @@ def regression_start(student: Forecaster, teacher: Forecaster, store: Store) -> 
 
 
 def new_student(teacher: Forecaster, store: Store, settings: Settings) -> Forecaster:
-    if teacher.design.is_ensemble:
-        raise UserError("the teacher is an ensemble; distil its parent, then fine-tune the student with --ensemble")
     variables = store.channels, list(train.static_fields(store, teacher))
     if variables != (teacher.channels, teacher.statics) or not store.grid.matches(teacher.grid):
         raise UserError(f"{store.path} differs from the teacher's grid or variables; fine-tune the teacher on it first")
     stage_of_block = [stage for stage, depth in enumerate(teacher.design.depths) for _ in range(depth)]
     stages = [stage_of_block[anchor - 1] for anchor in settings.anchors]
     depths = tuple(stages.count(stage) for stage in range(len(teacher.design.depths)))
-    design = replace(settings.design(teacher.design), depths=depths)
+    design = replace(settings.design(teacher.design), depths=depths, dropout_ensemble=False)
     student = train.build(design, store, settings, teacher, relearns=True)
     student.record.student, student.record.teacher = True, identity(teacher)
     if student.design.unchanging == teacher.design.unchanging:  # or the teacher lacks some channel's statistics
@@ -246,6 +269,9 @@ class Trajectories(Store):
         wanted = len(generated) * self.real_share / (1 - self.real_share)
         return np.concatenate([generated, real.repeat(math.ceil(wanted / max(1, len(real))))])
 
+    def real_samples(self, period: Period, history: int, ahead: int) -> np.ndarray:
+        return self.first_real + self.real.samples(period, history, ahead)
+
     def read_frame(self, row: int, packed: np.ndarray) -> None:
         if row < self.first_real:
             super().read_frame(row, packed)
@@ -268,11 +294,24 @@ def default_generated_frames(student: Forecaster, store: Store, settings: Settin
     return frames if is_short and frames > WORTHWHILE * real else 0
 
 
-def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.Generator) -> tuple[Tensor, int]:
+def daily_cycle(store: Store, period: Period) -> Tensor:
+    """The mean state at each time of day, as (4, C, H, W), from up to 64 frames of each."""
+    rows, means = store.rows(period), torch.zeros(24 // STEP, *store.frames.shape[1:])
+    for i, mean in enumerate(means):
+        own = spread(rows[store.times[rows] % 24 == STEP * i], 64)
+        for row in own[:, None]:
+            mean += store.read(row)[0] / len(own)
+    return means
+
+
+def varied_start(
+    store: Store, starts: np.ndarray, history: int, usual: Tensor, rng: np.random.Generator
+) -> tuple[Tensor, int]:
     """A new but realistic start, as (history, C, H, W), and its time.
 
     One of the `starts` is mixed with two others of its season and its hour of day. The three shares sum
     to 1, and so do their squares, so the mix keeps both the mean and the variance of real weather.
+    Then its departure from the `usual` daily cycle moves east by a random angle, so that any weather comes anywhere.
     """
     row = rng.choice(starts)
     apart = np.abs(store.times[starts] - store.times[row])
@@ -280,17 +319,20 @@ def varied_start(store: Store, starts: np.ndarray, history: int, rng: np.random.
     states = store.read(np.array([row, *others, row, row])[:3, None] + np.arange(1 - history, 1))  # (3, T, C, H, W)
     angle = rng.uniform(-math.pi / 3, math.pi / 3)  # at 0 it is the first state alone
     shares = (1 + 2 * torch.cos(angle + 2 * math.pi / 3 * torch.arange(3))) / 3
-    return torch.tensordot(shares, states, 1), int(store.times[row])
+    state, start = torch.tensordot(shares, states, 1), int(store.times[row])
+    usual = usual[(start // STEP + np.arange(1 - history, 1)) % len(usual)]
+    moved = usual + (state - usual).roll(int(rng.integers(state.size(-1))), -1)
+    has_holes = state.isnan().any((2, 3), keepdim=True)  # such a channel, as the sea's temperature, stays in its place
+    return state.where(has_holes, moved), start
 
 
 @torch.no_grad()
 def trajectory(
-    teacher: Forecaster, store: Store, starts: np.ndarray, rng: np.random.Generator, steps: int
+    teacher: Forecaster, past: Tensor, start: int, steps: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The times and frames of a varied start and the teacher's forecast from it; None if that blows up."""
-    past, start = varied_start(store, starts, teacher.history, rng)
+    """The times and frames of a start and the teacher's forecast from it, or of one member; None if that blows up."""
     past = teacher.with_holes(past.to(teacher.device)).clamp(*teacher.bounds())
-    forecast = forecast_members(teacher, past[None], np.array([start]), steps, members=1, seed=0)
+    forecast = forecast_members(teacher, past[None], np.array([start]), steps, members=1, seed=seed)
     frames = torch.cat([past, *(frame[0] for frame in forecast)])
     anomaly = ((frames - teacher.mean[: len(teacher.channels)]) / teacher.scale).abs()
     largest = anomaly.where(past[-1].isfinite(), 0).amax((2, 3))  # (T, C), not counting holes
@@ -323,13 +365,15 @@ def generate(teacher: Forecaster, student: Forecaster, store: Store, settings: S
     path, steps = Path(settings.out, runs.GENERATED), trajectory_steps(settings)
     count, length = math.ceil(frames / steps), student.history + steps
     starts = store.samples(student.record.periods.train, student.history, 0)
+    usual = daily_cycle(store, student.record.periods.train)
     done = processes.agreed(prepare_store(path, teacher, student, store, count, steps) if RANK == 0 else None)
     began, dropped = time.monotonic(), 0
     for i in tqdm(range(done, count), "generate", count, initial=done, unit="trajectory", disable=HIDE_BARS):
         if RANK == 0:
             rng = np.random.default_rng([settings.seed, i])
             for _ in range(ATTEMPTS):
-                if result := trajectory(teacher, store, starts, rng, steps):
+                past, start = varied_start(store, starts, teacher.history, usual, rng)
+                if result := trajectory(teacher, past, start, steps, seed=int(rng.integers(2**32))):
                     break
                 dropped += 1
             if not result:
@@ -343,7 +387,8 @@ def generate(teacher: Forecaster, student: Forecaster, store: Store, settings: S
         print(f"trajectories that blew up, and were replaced: {dropped:,}")
     if done < count and not student.record.step:
         student.record.seconds = (time.monotonic() - began) * count / (count - done)  # it counts as training time
-    return Trajectories(path, count, length, store, settings.real_share)
+    real_share = 0 if settings.real_steps else settings.real_share  # frames that it knows would show too little error
+    return Trajectories(path, count, length, store, real_share)
 
 
 def reuse_frames(student: Forecaster, settings: Settings) -> None:
@@ -412,13 +457,14 @@ def teach(teacher: Forecaster, student: Forecaster, store: Store, settings: Sett
 def compare(teacher: Forecaster, student: Forecaster, store: Store) -> None:
     """Print the two models' costs, and their errors from 32 starts whose truth is in the validation period."""
     models, period = dict(teacher=teacher, student=student), student.record.periods.val
+    batch = 1 if student.design.is_ensemble else 4
     for leads in [[1, 4, 12], [1, 4], [1]]:  # to 72 h, or as far as the period has room for
         if period and len(starts := store.find_samples(period, student.history, leads[-1], inside=False)):
             evalset = evaluate.EvalSet(store, period, store.channels, spread(starts, 32), leads, student.history)
             candidates = [evaluate.ModelForecasts(model, name) for name, model in models.items()]
-            scores = evaluate.run_forecasts(candidates, evalset, None, 4, student.device)
+            scores = evaluate.run_forecasts(candidates, evalset, None, batch, student.device)
             print(f"\nvalidation: {period}, {len(evalset.starts)} starts")
-            print(tables.score_table(tables.printed(scores), "rmse"))
+            print(*tables.score_tables(scores), sep="\n")
             break
     else:
         print("\nthere is no validation period; for their errors, give evaluate.py a --data and a --test")
@@ -446,7 +492,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             student = new_student(teacher, store, settings)
             if settings.made_frames is None:
                 settings = replace(settings, made_frames=default_generated_frames(student, store, settings))
-                student.record.settings = settings.recorded()
+            if settings.ensemble > 1:
+                settings = with_ensemble_stage(settings, teacher, student.record.steps)
+            student.record.settings = settings.recorded()
             reuse_frames(student, settings)
 
         teach(teacher, student, store, settings)

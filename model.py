@@ -193,7 +193,7 @@ class Norm(nn.LayerNorm):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
         x = super().forward(x)
-        if self.modulation is None:
+        if self.modulation is None or noise is None:
             return x
         gain, bias = self.modulation(noise).float()[:, None, None].chunk(2, -1)  # each (B, 1, 1, D)
         return torch.addcmul(bias, x, 1 + gain)
@@ -594,6 +594,7 @@ class Forecaster(nn.Module):
         self.inputs = [channel for channel in channels if channel.name not in design.output_only]
         self.is_input = constant(np.array([channel in self.inputs for channel in channels])[:, None, None])
         self.varies = constant(np.array([str(channel) not in design.unchanging for channel in channels])[:, None, None])
+        self.noisy = design.noise > 0  # an ensemble student trains without its noise at first
         self.precision = torch.float32  # of the backbone's products, except those that are in 8 bits
 
     @property
@@ -679,7 +680,7 @@ class Forecaster(nn.Module):
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor | None:
         """An ensemble's (B, noise) for one forward pass."""
-        if not self.design.noise:
+        if not self.noisy:
             return None
         noise = torch.stack([torch.randn(self.design.noise, generator=generator) for generator in generators])
         return hardware.upload(noise, self.device)

@@ -535,12 +535,26 @@ def test_a_varied_start_keeps_the_mean_the_variance_and_the_hour_of_its_own_seas
     times = noise.time.values + season * np.timedelta64(2, "D")
     store = convert(noise.copy(data={"2m_temperature": values}).assign_coords(time=times))
     starts, rng = store.unbroken(np.arange(240), 3, 0), np.random.default_rng(0)
-    drawn = [distill.varied_start(store, starts, 4, rng) for _ in range(100)]
+    usual = distill.daily_cycle(store, Period.parse("2001"))
+    drawn = [distill.varied_start(store, starts, 4, usual, rng) for _ in range(100)]
     for past, time in drawn:
         expected = 250 + 40 * (time > hours("2001-03")) + 5 * ((time // 6 + np.arange(-3, 1)) % 4)
         assert past.mean((1, 2, 3)).numpy() == pytest.approx(expected, abs=0.4)
     assert np.mean([past.std((1, 2, 3)) for past, _ in drawn]) == pytest.approx(2, rel=0.01)
     assert len({past.sum().item() for past, _ in drawn}) > 95
+
+
+def test_a_varied_start_moves_the_weather_and_not_the_land():
+    values = np.zeros((120, 1, *GRID.shape))
+    values[:, :, 3, 5] = 10 + np.arange(120)[:, None] % 4  # a place with a daily cycle
+    values[:60, :, 8, 0], values[60:, :, 8, 0] = 1, -1  # weather that lasts a season
+    store = store_of_values("store", 6 * np.arange(120) + 2400 * (np.arange(120) >= 60), values)
+    usual, rng = distill.daily_cycle(store, Period(0, 4000)), np.random.default_rng(0)
+    drawn = [distill.varied_start(store, np.arange(3, 60), 4, usual, rng) for _ in range(50)]
+    for past, time in drawn:
+        assert np.allclose(past[:, 0, 3, 5], 10 + (time // 6 + np.arange(-3, 1)) % 4, atol=0.01)
+        assert np.allclose(past[:, 0, 8].amax(1), 1, atol=0.01) and len({*past[:, 0, 8].argmax(1).tolist()}) == 1
+    assert len({past[0, 0, 8].argmax().item() for past, _ in drawn}) > 20
 
 
 # ---- evaluate.py

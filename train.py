@@ -112,9 +112,11 @@ class Settings:
     bypass: bool = network(Design.bypass, "a linear map from each grid point's inputs to its outputs")
     frames: int = network(Design.frames, "6-hourly frames from one forward pass", type=cli.FRAMES, metavar="K")
 
-    noise: int = Design.noise  # these three are not flags, and are set by tables of defaults
+    noise: int = Design.noise  # these are not flags, and are set by tables of defaults
     wrap: bool = Design.wrap
     rollout_share: float = 1.0  # the last share of the run, which is on rollouts
+    ensemble_steps: int = 0  # unless this is 0, only so many last steps have members, noise and the CRPS
+    real_steps: int = 0  # so many last steps take no generated frames, and only single forward passes
 
     @classmethod
     def resolve(cls, defaults: Flags, typed: Flags) -> Self:
@@ -126,7 +128,8 @@ class Settings:
         settings = cls(**flags)
         if settings.loss not in LOSSES:
             raise UserError(f"there is no --loss {settings.loss}; choose from {', '.join(LOSSES)}")
-        if typed.get("low_memory") and not typed.keys() & {"batch_size", "accum"}:
+        single_samples = typed.get("low_memory") or (settings.ensemble > 1 and settings.dim > NARROW)
+        if single_samples and not typed.keys() & {"batch_size", "accum"}:
             settings = replace(settings, batch_size=1, accum=settings.samples_per_step)
         return replace(settings, depths=BACKBONES[settings.arch].stages(settings.depths))
 
@@ -150,7 +153,14 @@ class Settings:
         return self.longest if self.rollout_share == 1 else self.frames
 
     def first_rollout(self, steps: int) -> int:
-        return int(steps * (1 - self.rollout_share))
+        return int(self.first_real(steps) * (1 - self.rollout_share))
+
+    def first_ensemble(self, steps: int) -> int:
+        return steps - (self.ensemble_steps or steps)
+
+    def first_real(self, steps: int) -> int:
+        """Where a last stage on real frames begins, or else the run's end. The schedule and the rollouts end here."""
+        return steps - self.real_steps
 
     @property
     def samples_per_step(self) -> int:
@@ -440,7 +450,7 @@ def build(
     design: Design, store: Store, settings: Settings, parent: Forecaster | None = None, relearns: bool = False
 ) -> Forecaster:
     """A model with random weights, the statistics of its training period, and a record of the run to come."""
-    if settings.ensemble > 1 and settings.loss not in ("crps", "l1"):
+    if settings.ensemble > 1 and not settings.ensemble_steps and settings.loss not in ("crps", "l1"):
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
     periods = choose_periods(store, settings, parent, relearns)
     steps = count_steps(store, settings, periods.train)
@@ -744,19 +754,28 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
     warmup = min(500, steps // 10) if settings.warmup is None else settings.warmup
     if step < warmup:
         return settings.lr * (step + 1) / warmup
-    progress = (step - warmup) / (steps - warmup)
+    progress = min(1, (step - warmup) / max(1, settings.first_real(steps) - warmup))
     left = (1 + math.cos(math.pi * progress)) / 2
     if settings.cooldown:  # a constant rate, and then a straight line
         left = min(1, (1 - progress) / settings.cooldown)
     return settings.lr * (settings.final_lr + (1 - settings.final_lr) * left)
 
 
+def noise_rate(settings: Settings, step: int, steps: int) -> float:
+    """In a last stage with members, the noise's weights have a rate of their own, which falls in a straight line.
+
+    They must grow to about 0.01 at any width, when the other weights' rate is already low.
+    """
+    count = settings.ensemble_steps
+    return 0.02 / math.sqrt(count) * min(1, (steps - step) / count) if count else 0.0
+
+
 def horizon(settings: Settings, step: int, steps: int) -> int:
     """A step's target frames. In the rollout stage, each length from the shortest to the longest has an equal share."""
     (shortest, longest), first = settings.rollout, settings.first_rollout(steps)
-    if step < first:
+    if not first <= step < (end := settings.first_real(steps)):
         return settings.frames
-    return max(settings.frames, shortest + (step - first) * (longest - shortest + 1) // (steps - first))
+    return max(settings.frames, shortest + (step - first) * (longest - shortest + 1) // (end - first))
 
 
 def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
@@ -769,11 +788,21 @@ def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
 def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterator[np.ndarray]:
     """This process's micro-batches for the rest of the run, as (B, T) rows of the store."""
     record, per_step = model.record, settings.samples_per_step
-    rollouts = max(record.step, settings.first_rollout(record.steps))  # the step at which they begin
-    short, long = (store.samples(record.periods.train, model.history, n) for n in (settings.frames, settings.longest))
-    for samples, stage in [(short, range(record.step, rollouts)), (long, range(rollouts, record.steps))]:
-        order = shuffled(samples, settings.seed, skip=stage.start * per_step)
-        for step in stage:
+    period, rollouts, real = (
+        record.periods.train,
+        settings.first_rollout(record.steps),
+        settings.first_real(record.steps),
+    )
+    stages = [  # the first step of each, the step after its last, and its samples
+        (0, rollouts, store.samples(period, model.history, settings.frames)),
+        (rollouts, real, store.samples(period, model.history, settings.longest)),
+    ]
+    if settings.real_steps:
+        stages.append((real, record.steps, store.real_samples(period, model.history, settings.frames)))
+    for first, end, samples in stages:
+        first = max(first, record.step)
+        order = shuffled(samples, settings.seed, skip=first * per_step)
+        for step in range(first, end):
             own = np.fromiter(order, int, per_step).reshape(WORLD, settings.micro_batches, -1)[RANK]
             yield from own[..., None] + np.arange(1 - model.history, horizon(settings, step, record.steps) + 1)
 
@@ -794,9 +823,11 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
     """Muon for the 2-D weights, with q, k and v apart; AdamW for the rest.
 
     The paper leaves convolutions to AdamW. "muon-all" gives Muon those too, except the two that make the outputs
-    and the depthwise ones.
+    and the depthwise ones. Where the noise's weights have their own rate, they have their own Muon.
     """
     weights, lr, decay = dict(model.named_parameters()), settings.lr, settings.weight_decay
+    noise = [weights.pop(name) for name in list(weights) if "modulation" in name and settings.ensemble_steps]
+    for_noise = [Muon([dict(params=noise, noise=True)], lr, 0.0, 0.9, dtype=torch.float32)] if noise else []
     ranks = {"adamw": (), "muon": (2,), "muon-all": (2, 4)}[settings.optimizer]
     plain = [model.backbone.head, model.backbone.bypass, *(x for x in model.modules() if isinstance(x, Mix))]
     for_adamw = {weight for layer in plain if layer for weight in layer.parameters()}
@@ -804,14 +835,14 @@ def make_optimisers(model: Forecaster, settings: Settings, precision: torch.dtyp
     rest = [weight for name, weight in weights.items() if name not in matrices]
     adamw = torch.optim.AdamW(rest, lr, (0.9, 0.95), weight_decay=decay, fused=model.device.type != "meta")
     if not matrices:
-        return [adamw]
+        return [adamw, *for_noise]
     groups: list[dict] = [
         dict(params=[weights[name] for name in matrices if "qkv" in name], split=3),
         dict(params=[weights[name] for name in matrices if "qkv" not in name]),
     ]
     if model.device.type == "cuda" and precision == torch.bfloat16:
         precision = torch.float16  # as fast there, and fine enough for Muon's Gram form
-    return [Muon(groups, lr, decay, settings.momentum, dtype=precision), adamw]
+    return [Muon(groups, lr, decay, settings.momentum, dtype=precision), adamw, *for_noise]
 
 
 class Trainer:
@@ -834,20 +865,28 @@ class Trainer:
         asked = settings.precision if settings.precision == "int8" else precision
         self.working = model if asked == torch.float32 else model.shallow_copy().place(device, asked)
         precision = self.working.precision
-        self.loss = Loss(model, settings.loss, settings.loss_weights, settings.region, settings.loss_units)
+        self.set_stage(with_members=not settings.ensemble_steps)
         self.optimisers = make_optimisers(model, settings, precision)
         self.peak_rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self.optimisers]
         self.loss_scale = LOSS_SCALE if precision == torch.float16 else 1.0  # or small gradients would underflow
+
+    def set_stage(self, with_members: bool) -> None:
+        """Until its last stage, an ensemble student trains as a deterministic model does."""
+        settings = self.settings
+        kind = "crps" if with_members and settings.ensemble_steps else settings.loss
+        self.loss = Loss(self.model, kind, settings.loss_weights, settings.region, settings.loss_units)
+        self.members = settings.ensemble if with_members else 1
+        self.working.noisy = with_members and self.model.design.noise > 0
 
     def gradient(self, batches: Iterator[tuple[Tensor, Tensor]], step: int) -> tuple[Tensor, Tensor]:
         """Leave one step's gradient on the working weights. Returns this process's loss and the gradient's norm."""
         self.working.zero_grad()
         total, count = torch.zeros((), device=self.model.device), self.settings.micro_batches
         for frames, times in hardware.accumulate_in_float32(self.working, itertools.islice(batches, count)):
-            if self.objective:
+            if self.objective and self.members == 1:
                 loss = self.objective(self.working, self.loss, frames, times, step) / count
             else:
-                loss = rollout_loss(self.working, self.loss, frames, times, self.settings.ensemble) / count
+                loss = rollout_loss(self.working, self.loss, frames, times, self.members) / count
             (loss * (self.loss_scale / WORLD)).backward()
             total += loss.detach()
         processes.sum_gradients(list(self.working.parameters()))
@@ -855,7 +894,7 @@ class Trainer:
         return total, torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).norm() / self.loss_scale
 
     @torch.no_grad()
-    def update(self, rate: float, norm: float) -> None:
+    def update(self, rate: float, norm: float, noise_rate: float = 0.0) -> None:
         """Unscale and clip the gradient, step each optimiser once, and bring the two copies up to date."""
         clipping = min(1.0, self.settings.clip / (norm + 1e-6))
         factor = torch.full((1,), clipping / self.loss_scale, device=self.model.device)  # promotes to float32
@@ -868,6 +907,8 @@ class Trainer:
         for optimiser, peak_rates in zip(self.optimisers, self.peak_rates, strict=True):
             for group, peak in zip(optimiser.param_groups, peak_rates, strict=True):
                 group["lr"] = rate * (peak / self.settings.lr) if rate else 0.0  # each keeps its ratio to --lr
+                if "noise" in group:
+                    group["lr"] = noise_rate
             optimiser.step()
         for weight, working, dtype in pairs:
             weight.grad = None
@@ -896,7 +937,7 @@ class Trainer:
         for frames, times in store.batches((rows[i : i + size] for i in range(0, len(rows), size)), model.device):
             latest, *future = frames[:, model.history - 1 :].unbind(1)
             persistence = over_leads(model, self.loss, [latest] * len(future), future)
-            forecast = rollout_loss(model, self.loss, frames, times, self.settings.ensemble)
+            forecast = rollout_loss(model, self.loss, frames, times, self.members)
             totals += len(frames) * torch.stack([forecast, persistence])
         model.train()
         val_loss, val_persistence = (totals / len(rows)).tolist()
@@ -953,6 +994,8 @@ def fit(
     with closing(Log(out, record, settings.samples_per_step)) as log, processes.stop_requests() as stops:
         for step in steps:
             began, waited = time.monotonic(), source.waited
+            if step == max(steps.start, settings.first_ensemble(record.steps)):
+                trainer.set_stage(with_members=True)
 
             # The gradient. `mean` is the step's one wait for the device, and has all processes stop or save together.
             torch.manual_seed(hardware.seed_from(settings.seed, step, RANK))
@@ -962,7 +1005,7 @@ def fit(
             # Update the weights, if it is finite.
             rate, finite = learning_rate(settings, step, record.steps), math.isfinite(loss + norm)
             if finite:
-                trainer.update(rate, norm)
+                trainer.update(rate, norm, noise_rate(settings, step, record.steps))
             overflowed = trainer.rescale(step, loss, norm)
             seconds = time.monotonic() - began
             record.step, record.seconds = step + 1, record.seconds + seconds * WORLD
@@ -1007,6 +1050,10 @@ def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: 
     print(f"device: {device}, {model.precision_name}" + (", compiled" if compiled else ""))
     print(f"model: {model.design.arch}, {model.size():,} parameters")
     print(f"training: {settings.loss} loss, {settings.optimizer} optimiser, learning rate {settings.lr:g}")
+    if settings.ensemble_steps:
+        print(
+            f"ensemble: the last {settings.ensemble_steps:,} steps have {settings.ensemble} members and the crps loss"
+        )
     print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 

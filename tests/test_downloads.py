@@ -482,8 +482,11 @@ def test_the_ensembles_members_come_from_dropout(sample, era5, bring_in):
     net.design = replace(net.design, dropout_ensemble=False)
     plain = forecast.forecast(net.eval(), era5, lead_hours=6)[T2M].values[0, 0]
     assert len({field.tobytes() for field in [*three, members(1, 1)[0], plain]}) == 5
-    with pytest.raises(UserError, match="teacher is an ensemble"):
-        run(conversion, era5, "--out store"), run(distill, "--teacher run --student-blocks 2 --data store")
+    run(conversion, era5, "--out store")
+    flags = "--train 2020 --any-season --frames 2 --rollout 2:2 --steps 2 --batch-size 1 --accum 1 --out student"
+    run(distill, CPU, "--teacher run --student-blocks 2 --data store", flags)
+    design = model.load("student").design
+    assert design.noise and not (design.dropout_ensemble or design.dropout or design.drop_path)
     with pytest.raises(UserError, match="makes its members by dropout"):
         run(train, "--init-from run --data store --dropout 0 --drop-path 0")
     run(train, CPU, "--init-from run --data store --train 2020 --steps 1 --batch-size 1 --accum 1 --out child")

@@ -44,6 +44,15 @@ def test_more_starts_take_no_more_memory():
     assert many < few + 40e6
 
 
+@on_linux
+def test_more_starts_take_no_more_memory_for_probabilities():
+    noise(400, 2, Grid.regular(60, 31))
+    run(train, TINY, CPU, "--ensemble 2 --steps 1 --train 2001-01-01:2001-01-08 --data store --out run")
+    flags = "run --members 4 --event x0>1 x1<0 --lead-hours 6 --test"
+    few, many = (peak("evaluate.py", flags, f"2001-01-09:{end}") for end in ("2001-01-12", "2001-04-09"))
+    assert many < few + 15e6  # one map of each rank and bin for each start would take 80 MB
+
+
 def test_test_dates_leave_at_most_one_climatology():
     seasonal_store("store", "2021", "2025")
     for test in "2024-03-01T00", "2024-03-02T00", "2024", "2024-02:2024-12", "2024-03-03T00":

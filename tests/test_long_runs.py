@@ -37,7 +37,7 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("kind", ["pretraining", "rollout", "distillation", "made frames"])
+@pytest.mark.parametrize("kind", ["pretraining", "rollout", "distillation", "made frames", "ensemble"])
 def test_a_killed_run_resumes_to_the_same_bits(kind, store, base_run, capsys):
     script, *flags = {
         "pretraining": (train, TINY, "--steps 24 --data", store.path),
@@ -48,6 +48,7 @@ def test_a_killed_run_resumes_to_the_same_bits(kind, store, base_run, capsys):
             "--student-blocks 3 --made-frames 30 --rollout-share 0.5 --steps 24 --teacher",
             base_run,
         ),
+        "ensemble": (distill, "--student-blocks 2 --ensemble 2 --made-frames 30 --steps 24 --teacher", base_run),
     }[kind]
     flags += [CPU, "--save-every 4 --val-every 1000"]
     process = spawn(f"{script.__name__}.py", *flags, "--out broken")
