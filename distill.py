@@ -238,7 +238,7 @@ def identity(teacher: Forecaster) -> list[float | str]:
 
 # ---- The data that a teacher generates
 
-SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples of the run,
+SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples (for an ensemble, for each),
 MOST_BYTES = 100e9  # up to this much,
 WORTHWHILE = 2  # and only if that is this many times what the store has
 LONG_STORE = 180 * 24 // STEP  # samples. With more, real frames alone teach better,
@@ -289,7 +289,7 @@ def default_generated_frames(student: Forecaster, store: Store, settings: Settin
     steps = trajectory_steps(settings)
     room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
     samples = student.record.steps * settings.samples_per_step
-    frames = math.ceil(min(samples / SAMPLES_PER_FRAME, room))
+    frames = math.ceil(min(samples if settings.ensemble > 1 else samples / SAMPLES_PER_FRAME, room))
     is_short = real < LONG_STORE or samples > MOST_EPOCHS * real
     return frames if is_short and frames > WORTHWHILE * real else 0
 
