@@ -58,7 +58,7 @@ class Settings(train.Settings):
     student_blocks: int = flag(AUTO, "how many blocks the student has", type=COUNT, metavar="N")
     recipe: str = flag("tuned", "scratch trains as the teacher did", choices=("tuned", "paper", "scratch"))
     start: str = flag("teacher", "the student's first weights", choices=("teacher", "random", "regression"))
-    frames: int = flag(AUTO, "frames from one forward pass (default: the teacher's, at least 2 or 3)", type=cli.FRAMES)
+    frames: int = flag(AUTO, "frames a pass (default: the teacher's, at least 2; ensembles 3)", type=cli.FRAMES)
     ensemble: int = flag(AUTO, "members to train, 2 or more (default: as the teacher)", type=cli.number(int, 2))
     made_frames: int | None = flag(
         None, "frames that the teacher generates; 0 turns this off (default: automatic, for a short store)", type=WHOLE
@@ -238,7 +238,7 @@ def identity(teacher: Forecaster) -> list[float | str]:
 
 # ---- The data that a teacher generates
 
-SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples (for an ensemble, for each),
+SAMPLES_PER_FRAME = 4  # by default the teacher generates one frame for every four samples of the run,
 MOST_BYTES = 100e9  # up to this much,
 WORTHWHILE = 2  # and only if that is this many times what the store has
 LONG_STORE = 180 * 24 // STEP  # samples. With more, real frames alone teach better,
@@ -289,7 +289,8 @@ def default_generated_frames(student: Forecaster, store: Store, settings: Settin
     steps = trajectory_steps(settings)
     room = MOST_BYTES / store.frames[0].nbytes * steps / (student.history + steps)
     samples = student.record.steps * settings.samples_per_step
-    frames = math.ceil(min(samples if settings.ensemble > 1 else samples / SAMPLES_PER_FRAME, room))
+    per_frame = 1 if settings.ensemble > 1 else SAMPLES_PER_FRAME  # an ensemble needs more
+    frames = math.ceil(min(samples / per_frame, room))
     is_short = real < LONG_STORE or samples > MOST_EPOCHS * real
     return frames if is_short and frames > WORTHWHILE * real else 0
 
@@ -387,7 +388,7 @@ def generate(teacher: Forecaster, student: Forecaster, store: Store, settings: S
         print(f"trajectories that blew up, and were replaced: {dropped:,}")
     if done < count and not student.record.step:
         student.record.seconds = (time.monotonic() - began) * count / (count - done)  # it counts as training time
-    real_share = 0 if settings.real_steps else settings.real_share  # frames that it knows would show too little error
+    real_share = 0 if settings.real_steps else settings.real_share  # it must not learn the calibration's frames
     return Trajectories(path, count, length, store, real_share)
 
 

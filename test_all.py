@@ -397,6 +397,23 @@ def test_fair_crps_equals_the_closed_form_for_a_gaussian(members):
     assert train.fair_crps(sigma * (torch.randn(400_000, members) - z)).mean().item() == pytest.approx(exact, rel=0.01)
 
 
+def test_the_spectral_crps_adds_the_errors_of_the_waves_amplitudes():
+    east = torch.arange(32) * 2 * math.pi / 32
+    truth = (6 * torch.cos(3 * east)).expand(1, 1, 1, 17, 32)
+    moved, striped = truth.roll(5, -1), truth + 0.8 * torch.cos(16 * east)
+    domain = train.Domain(GRID, [], *(torch.full((1, 1, 1), x) for x in (5.0, 1.0, 1.0, 2.0)))
+
+    def extra(*members):
+        args = torch.cat(members, 1), truth, domain
+        return (train.spectral_crps(*args) - train.crps(*args)).item()
+
+    assert extra(moved, truth) == pytest.approx(0, abs=1e-4)  # a wave in the wrong place has the right amplitude
+    assert extra(striped, striped) == pytest.approx(0.8 / 2 / 16**0.5, abs=1e-4)
+    assert extra(0 * truth, 0 * truth) == pytest.approx(
+        3 / 2 / 16**0.5, abs=1e-4
+    )  # a cosine is two waves of half its size
+
+
 def test_schedule_and_curriculum():
     args = train.Settings(rollout=(4, 12))
     rates = [train.learning_rate(args, step, 75_500) for step in (0, 499, 38_000, 75_499)]

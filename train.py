@@ -450,7 +450,7 @@ def build(
     design: Design, store: Store, settings: Settings, parent: Forecaster | None = None, relearns: bool = False
 ) -> Forecaster:
     """A model with random weights, the statistics of its training period, and a record of the run to come."""
-    if settings.ensemble > 1 and not settings.ensemble_steps and settings.loss not in ("crps", "l1"):
+    if settings.ensemble > 1 and not settings.ensemble_steps and settings.loss not in ("crps", "spectral_crps", "l1"):
         raise UserError(f"--loss {settings.loss} gives an ensemble's members no reason to differ; leave it out")
     periods = choose_periods(store, settings, parent, relearns)
     steps = count_steps(store, settings, periods.train)
@@ -676,7 +676,20 @@ def crps(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
     return (fair_crps((forecast - truth) / domain.unit) * domain.area).mean((2, 3))
 
 
+def spectral_crps(forecast: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    """The CRPS, plus that of each zonal wave's amplitude. The first alone lets members be noisy from point to point."""
+
+    def amplitudes(x: Tensor) -> Tensor:  # (B, M, C, waves)
+        waves = torch.fft.rfft((x - domain.mean) / domain.unit, norm="forward")[..., 1:]
+        power = torch.view_as_real(waves).square().sum(-1) * domain.area.mean(-1, keepdim=True)
+        return (power.mean(-2) + 1e-12).sqrt()
+
+    by_wave = fair_crps(amplitudes(forecast) - amplitudes(truth))
+    return crps(forecast, truth, domain) + by_wave.sum(-1) / math.sqrt(by_wave.size(-1))
+
+
 LOSSES = dict(rmse=(rmse, "sum"), crps=(crps, "sum"), l1=(crps, "mean"), mse=(mse, "mean"))  # and how channels join
+LOSSES["spectral_crps"] = spectral_crps, "sum"
 
 
 def channel_weights(channels: Sequence[Channel], overrides: Sequence[str], uniform: bool) -> Tensor:
@@ -766,8 +779,10 @@ def noise_rate(settings: Settings, step: int, steps: int) -> float:
 
     They must grow to about 0.01 at any width, when the other weights' rate is already low.
     """
-    count = settings.ensemble_steps
-    return 0.02 / math.sqrt(count) * min(1, (steps - step) / count) if count else 0.0
+    if not (count := settings.ensemble_steps):
+        return 0.0
+    peak = 0.03 if settings.real_steps else 0.02  # on the real frames, the other weights do not help
+    return peak / math.sqrt(count) * min(1, (steps - step) / count)
 
 
 def horizon(settings: Settings, step: int, steps: int) -> int:
@@ -787,12 +802,8 @@ def shuffled(samples: np.ndarray, seed: int, skip: int) -> Iterator[int]:
 
 def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterator[np.ndarray]:
     """This process's micro-batches for the rest of the run, as (B, T) rows of the store."""
-    record, per_step = model.record, settings.samples_per_step
-    period, rollouts, real = (
-        record.periods.train,
-        settings.first_rollout(record.steps),
-        settings.first_real(record.steps),
-    )
+    record, period, per_step = model.record, model.record.periods.train, settings.samples_per_step
+    rollouts, real = settings.first_rollout(record.steps), settings.first_real(record.steps)
     stages = [  # the first step of each, the step after its last, and its samples
         (0, rollouts, store.samples(period, model.history, settings.frames)),
         (rollouts, real, store.samples(period, model.history, settings.longest)),
@@ -872,8 +883,9 @@ class Trainer:
 
     def set_stage(self, with_members: bool) -> None:
         """Until its last stage, an ensemble student trains as a deterministic model does."""
-        settings = self.settings
-        kind = "crps" if with_members and settings.ensemble_steps else settings.loss
+        settings, kind = self.settings, self.settings.loss
+        if with_members and settings.ensemble_steps:
+            kind, self.objective = "spectral_crps", None
         self.loss = Loss(self.model, kind, settings.loss_weights, settings.region, settings.loss_units)
         self.members = settings.ensemble if with_members else 1
         self.working.noisy = with_members and self.model.design.noise > 0
@@ -883,7 +895,7 @@ class Trainer:
         self.working.zero_grad()
         total, count = torch.zeros((), device=self.model.device), self.settings.micro_batches
         for frames, times in hardware.accumulate_in_float32(self.working, itertools.islice(batches, count)):
-            if self.objective and self.members == 1:
+            if self.objective:
                 loss = self.objective(self.working, self.loss, frames, times, step) / count
             else:
                 loss = rollout_loss(self.working, self.loss, frames, times, self.members) / count
@@ -1051,9 +1063,7 @@ def print_banner(model: Forecaster, store: Store, settings: Settings, compiled: 
     print(f"model: {model.design.arch}, {model.size():,} parameters")
     print(f"training: {settings.loss} loss, {settings.optimizer} optimiser, learning rate {settings.lr:g}")
     if settings.ensemble_steps:
-        print(
-            f"ensemble: the last {settings.ensemble_steps:,} steps have {settings.ensemble} members and the crps loss"
-        )
+        print(f"ensemble: the last {settings.ensemble_steps:,} steps have {settings.ensemble} members, on the CRPS")
     print(f"run: {settings.out}, {model.record.steps:,} steps of {settings.samples_per_step} samples", flush=True)
 
 

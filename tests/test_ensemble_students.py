@@ -24,7 +24,7 @@ def steps_of(monkeypatch, store, *flags):
 
     def watched(net, objective, frames, times, members=1):
         if net.training:
-            assert (members, objective.by_channel) == ((2, train.crps) if net.noisy else (1, train.rmse))
+            assert (members, objective.by_channel) == ((2, train.spectral_crps) if net.noisy else (1, train.rmse))
             real = frames.equal(store.read(np.searchsorted(store.times[:-1], times.numpy())))
             letters.append("deDE"[net.noisy + 2 * real])
         return loss(net, objective, frames, times, members)
