@@ -775,14 +775,14 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
 
 
 def noise_rate(settings: Settings, step: int, steps: int) -> float:
-    """In a last stage with members, the noise's weights have a rate of their own, which falls in a straight line.
+    """In a student's stages with members, the noise's weights have a rate of their own, which falls in a straight line.
 
     They must grow to about 0.01 at any width, when the other weights' rate is already low.
     """
-    if not (count := settings.ensemble_steps):
-        return 0.0
-    peak = 0.03 if settings.real_steps else 0.02  # on the real frames, the other weights do not help
-    return peak / math.sqrt(count) * min(1, (steps - step) / count)
+    first, end, peak = settings.first_ensemble(steps), settings.first_real(steps), 0.02
+    if step >= end:  # it begins again on the real frames, where the other weights do not help
+        first, end, peak = end, steps, 0.03
+    return peak / math.sqrt(end - first) * (end - step) / (end - first) if step >= first else 0.0
 
 
 def horizon(settings: Settings, step: int, steps: int) -> int:
