@@ -321,7 +321,7 @@ def varied_start(
     angle = rng.uniform(-math.pi / 3, math.pi / 3)  # at 0 it is the first state alone
     shares = (1 + 2 * torch.cos(angle + 2 * math.pi / 3 * torch.arange(3))) / 3
     state, start = torch.tensordot(shares, states, 1), int(store.times[row])
-    usual = usual[(start // STEP + np.arange(1 - history, 1)) % len(usual)]
+    usual = usual[(start // STEP + torch.arange(1 - history, 1)) % len(usual)]
     moved = usual + (state - usual).roll(int(rng.integers(state.size(-1))), -1)
     has_holes = state.isnan().any((2, 3), keepdim=True)  # such a channel, as the sea's temperature, stays in its place
     return state.where(has_holes, moved), start

@@ -49,7 +49,7 @@ class WeatherMaps:
         pressure = [channel for channel in every if channel.name == PRESSURE]
         self.read(files, start, leads, list(dict.fromkeys([*self.channels.values(), *pressure])))
         self.pressure = self.means[pressure[0]] if pressure else None
-        self.events, self.event_members = {}, 0
+        self.events, self.event_members = dict[Channel, xr.DataArray](), 0
         for source in dict.fromkeys(field.source for field in files.by_start[start]):
             if files.ours and not self.events and Path(source).is_file() and file_format(Path(source)) == "hdf":
                 self.read_events(source, start)
