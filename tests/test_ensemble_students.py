@@ -29,8 +29,9 @@ def steps_of(monkeypatch, store, *flags):
             letters.append("deDE"[net.noisy + 2 * real])
         return loss(net, objective, frames, times, members)
 
-    monkeypatch.setattr(train, "rollout_loss", watched)
-    run(distill, STUDENT, "--out student", *flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "rollout_loss", watched)
+        run(distill, STUDENT, "--out student", *flags)
     return "".join(letters), "".join(row["horizon"] for row in log("student"))
 
 
