@@ -113,7 +113,7 @@ def test_a_flags_declared_default_is_its_real_one(store, base_run):
     student = distill.student_settings(model.load(base_run), store, dict(teacher="", student_blocks=2))
     declared = {x.name: x.default for x in fields(distill.Settings) if x.metadata.get("group") == "distillation"}
     declared = {name: default for name, default in declared.items() if default is not cli.AUTO}
-    assert len(declared) == 7 and declared.items() <= vars(student).items()
+    assert len(declared) == 6 and declared.items() <= vars(student).items()
 
 
 def test_the_banner_has_the_loss_the_optimiser_and_the_rate(base_run, capsys):
