@@ -108,9 +108,8 @@ class WeatherMaps:
     def animation(self) -> Any:
         from matplotlib.animation import FuncAnimation
 
-        figure, axes = drawing.panels(
-            [""] * len(self.channels), self.heading + self.of_members("Mean"), size=drawing.map_size(self.box, 5)
-        )
+        heading = self.heading + self.of_members("Mean")
+        figure, axes = drawing.panels([""] * len(self.channels), heading, size=drawing.map_size(self.box, 5))
         layers, drawn = [], []
         for ax, (name, channel) in zip(axes, self.channels.items(), strict=True):
             field, own = self.means[channel], drawing.look(channel.name, channel.units)
