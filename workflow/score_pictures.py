@@ -199,13 +199,11 @@ class ScorePictures:
         ax.set_yticks(range(len(change)), self.models[1:])
         return figure
 
-    def some_leads(self) -> list[int]:
-        every = self.scores.lead_hours.values.tolist()
-        return sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
-
     def by_lead(self, rows: Sequence[str], heading: str) -> tuple[Any, Iterator[tuple[tuple[str, int], Any]]]:
         """A figure with a column for each of some leads; and each panel's row and lead, with its axes."""
-        cells = list(itertools.product(rows, leads := self.some_leads()))
+        every = self.scores.lead_hours.values.tolist()
+        leads = sorted({self.lead, every[-1], *(lead for lead in PRINTED_LEADS[1:3] if lead in every)})
+        cells = list(itertools.product(rows, leads))
         figure, axes = self.panels([f"{row} at {lead} h" for row, lead in cells], heading, len(leads), (3.4, 2.6))
         return figure, zip(cells, axes, strict=True)
 
