@@ -13,8 +13,9 @@ By default the student starts as a copy of the teacher's anchor blocks, and then
 frames from one forward pass, and ends on rollouts. If the store is short, it also learns from forecasts that the
 teacher generates. docs/results.md has the measurements.
 
-An ensemble student gives three frames a pass, and its members come from noise. It first learns the mean forecast, with
-one member and no noise, which is both cheaper and more accurate. Its last steps learn the spread, on the CRPS.
+An ensemble student gives three frames a pass, and its members come from noise. It has as many samples as the teacher
+had. It first learns the mean forecast, with one member and no noise, which is both cheaper and more accurate. Its last
+steps learn the spread, on the CRPS.
 """
 
 import json
@@ -83,12 +84,13 @@ def student_defaults(teacher: Forecaster, store: Store, typed: Flags) -> Flags:
     defaults |= dict(ensemble=members, rollout_share=0.1)
     defaults |= dict(anchors=default_anchors(blocks, len(teacher.blocks)))
     defaults |= dict(block_weights=[1.0, 0.8, 0.6, 0.4, 1.0, 1.0] if blocks == 6 else [1.0] * blocks)
-    if start == "teacher":  # it has less to learn than the teacher had
-        defaults |= dict(lr=0.6 * pretraining["lr"], samples=0.6 * samples)
+    if start == "teacher":  # it has less to learn than the teacher had, unless it is an ensemble
+        defaults |= dict(lr=0.6 * pretraining["lr"], samples=samples if members > 1 else 0.6 * samples)
     else:
         defaults |= dict(lr=pretraining["lr"], samples=samples, warmup=pretraining["warmup"])
     if members > 1:
-        defaults |= dict(noise=train.ENSEMBLE["noise"], drop_path=0.0, ensemble_steps=SPREAD_STEPS, rollout_share=0.2)
+        defaults |= dict(noise=train.ENSEMBLE["noise"], drop_path=0.0, rollout_share=0.2)
+        defaults |= dict(ensemble_steps=SPREAD_STEPS)  # until `with_ensemble_stage` knows the run's length
     if recipe == "tuned":
         frames = typed.get("frames", max(3 if members > 1 else 2, teacher.design.frames))
         defaults |= dict(frames=frames, rollout=train.final_rollout(teacher, frames), cooldown=1.0, weight_decay=0.01)
@@ -119,17 +121,22 @@ def student_settings(teacher: Forecaster, store: Store, typed: Flags) -> Setting
     return settings
 
 
-def with_ensemble_stage(settings: Settings, teacher: Forecaster, steps: int) -> Settings:
+def with_ensemble_stage(settings: Settings, teacher: Forecaster, student: Forecaster, store: Store) -> Settings:
     """An ensemble learns its spread in the last tenth of its run, from real frames or from its teacher's members.
 
     Generated frames are easier to forecast than real ones, and a deterministic teacher's hold no uncertainty at all.
-    So after those, some more steps calibrate the spread on the real frames, while the other weights hardly move.
+    So after those, some more steps calibrate the spread on the real frames. The fewer those are, the lower the rate:
+    a student that learns them by heart sees too small an error, and gets too little spread.
     """
+    steps = student.record.steps
     fewest = min(SPREAD_STEPS, math.ceil(steps / 4))
-    real = fewest if settings.made_frames else 0
+    if settings.made_frames:
+        real = store.samples(student.record.periods.train, student.history, settings.real_horizon)
+        epochs = fewest * settings.samples_per_step / len(real)
+        settings = replace(settings, real_steps=fewest, real_lr=0.3 * settings.lr / max(2, epochs))
     has_uncertainty = teacher.design.is_ensemble or not settings.made_frames
     before = max(fewest, steps // 10) if has_uncertainty else 0
-    return replace(settings, real_steps=real, ensemble_steps=min(steps, before + real))
+    return replace(settings, ensemble_steps=min(steps, before + settings.real_steps))
 
 
 # ---- The student
@@ -494,7 +501,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if settings.made_frames is None:
                 settings = replace(settings, made_frames=default_generated_frames(student, store, settings))
             if settings.ensemble > 1:
-                settings = with_ensemble_stage(settings, teacher, student.record.steps)
+                settings = with_ensemble_stage(settings, teacher, student, store)
             student.record.settings = settings.recorded()
             reuse_frames(student, settings)
 

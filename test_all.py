@@ -425,8 +425,9 @@ def test_schedule_and_curriculum():
 
 
 def test_the_schedule_ends_before_a_students_calibration_and_its_noise_has_a_rate_in_each_stage():
-    args = train.Settings(lr=1, cooldown=1.0, warmup=0, ensemble_steps=500, real_steps=100)
-    assert [train.learning_rate(args, step, 1100) for step in (500, 1000, 1099)] == pytest.approx([0.505, 0.01, 0.01])
+    args = train.Settings(lr=1, cooldown=1.0, warmup=0, ensemble_steps=500, real_steps=100, real_lr=0.15)
+    rates = [train.learning_rate(args, step, 1100) for step in (500, 999, 1000, 1050)]
+    assert rates == pytest.approx([0.505, 0.01099, 0.15, 0.075])
     rates = [train.noise_rate(args, step, 1100) for step in (599, 600, 800, 1000, 1050)]
     assert rates == pytest.approx([0, 1e-3, 5e-4, 3e-3, 1.5e-3])
 

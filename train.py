@@ -116,7 +116,8 @@ class Settings:
     wrap: bool = Design.wrap
     rollout_share: float = 1.0  # the last share of the run, which is on rollouts
     ensemble_steps: int = 0  # unless this is 0, only so many last steps have members, noise and the CRPS
-    real_steps: int = 0  # so many last steps take no generated frames, and only single forward passes
+    real_steps: int = 0  # so many last steps, the calibration, take no generated frames
+    real_lr: float = 0.0  # the learning rate that the calibration begins with
 
     @classmethod
     def resolve(cls, defaults: Flags, typed: Flags) -> Self:
@@ -152,6 +153,11 @@ class Settings:
         """Target frames per sample, not counting a final rollout stage."""
         return self.longest if self.rollout_share == 1 else self.frames
 
+    @property
+    def real_horizon(self) -> int:
+        """Target frames in the calibration. In two forward passes, a model also learns to damp its own noise."""
+        return min(self.longest, 2 * self.frames)
+
     def first_rollout(self, steps: int) -> int:
         return int(self.first_real(steps) * (1 - self.rollout_share))
 
@@ -159,7 +165,7 @@ class Settings:
         return steps - (self.ensemble_steps or steps)
 
     def first_real(self, steps: int) -> int:
-        """Where a last stage on real frames begins, or else the run's end. The schedule and the rollouts end here."""
+        """Where the calibration begins, or else the run's end. The schedule and the rollouts end here."""
         return steps - self.real_steps
 
     @property
@@ -767,7 +773,9 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
     warmup = min(500, steps // 10) if settings.warmup is None else settings.warmup
     if step < warmup:
         return settings.lr * (step + 1) / warmup
-    progress = min(1, (step - warmup) / max(1, settings.first_real(steps) - warmup))
+    if step >= (end := settings.first_real(steps)):
+        return settings.real_lr * (steps - step) / settings.real_steps
+    progress = (step - warmup) / max(1, end - warmup)
     left = (1 + math.cos(math.pi * progress)) / 2
     if settings.cooldown:  # a constant rate, and then a straight line
         left = min(1, (1 - progress) / settings.cooldown)
@@ -780,15 +788,26 @@ def noise_rate(settings: Settings, step: int, steps: int) -> float:
     They must grow to about 0.01 at any width, when the other weights' rate is already low.
     """
     first, end, peak = settings.first_ensemble(steps), settings.first_real(steps), 0.02
-    if step >= end:  # it begins again on the real frames, where the other weights do not help
+    if step >= end:  # the calibration
         first, end, peak = end, steps, 0.03
     return peak / math.sqrt(end - first) * (end - step) / (end - first) if step >= first else 0.0
+
+
+def resize_noise(weights: list[Tensor], rate: float) -> None:
+    """Scale all of the noise's weights up or down together, whichever lowers the loss.
+
+    Muon's steps are mostly random, so in a short stage they alone leave the spread too large or too small.
+    """
+    slope = torch.stack([(weight * weight.grad).sum() for weight in weights if weight.grad is not None]).sum()
+    torch._foreach_mul_(weights, torch.exp(-20 * rate * slope.sign()))
 
 
 def horizon(settings: Settings, step: int, steps: int) -> int:
     """A step's target frames. In the rollout stage, each length from the shortest to the longest has an equal share."""
     (shortest, longest), first = settings.rollout, settings.first_rollout(steps)
-    if not first <= step < (end := settings.first_real(steps)):
+    if step >= (end := settings.first_real(steps)):
+        return settings.real_horizon
+    if step < first:
         return settings.frames
     return max(settings.frames, shortest + (step - first) * (longest - shortest + 1) // (end - first))
 
@@ -809,7 +828,7 @@ def training_rows(model: Forecaster, store: Store, settings: Settings) -> Iterat
         (rollouts, real, store.samples(period, model.history, settings.longest)),
     ]
     if settings.real_steps:
-        stages.append((real, record.steps, store.real_samples(period, model.history, settings.frames)))
+        stages.append((real, record.steps, store.real_samples(period, model.history, settings.real_horizon)))
     for first, end, samples in stages:
         first = max(first, record.step)
         order = shuffled(samples, settings.seed, skip=first * per_step)
@@ -921,6 +940,8 @@ class Trainer:
                 group["lr"] = rate * (peak / self.settings.lr) if rate else 0.0  # each keeps its ratio to --lr
                 if "noise" in group:
                     group["lr"] = noise_rate
+                    if noise_rate:
+                        resize_noise(group["params"], noise_rate)
             optimiser.step()
         for weight, working, dtype in pairs:
             weight.grad = None

@@ -12,6 +12,7 @@ import distill
 import model
 import train
 from support.errors import UserError
+from support.periods import Period
 from tests.helpers import CPU, log, run, same_weights, weights
 from tests.test_generated_frames import made_for
 
@@ -46,12 +47,42 @@ def test_on_a_long_store_the_student_learns_the_mean_and_then_the_spread(ensembl
 
 def test_a_deterministic_teachers_trajectories_never_teach_the_spread(base_run, store, monkeypatch):
     stages = steps_of(monkeypatch, store, "--ensemble 2 --made-frames 24 --teacher", base_run)
-    assert stages == ("d" * 15 + "E" * 5, "3" * 12 + "666" + "3" * 5)
+    assert stages == ("d" * 15 + "E" * 5, "3" * 12 + "6" * 8)
 
 
 def test_an_ensembles_trajectories_do_and_the_real_frames_calibrate_it(ensemble, store, monkeypatch):
     stages = steps_of(monkeypatch, store, "--made-frames 24 --teacher", ensemble)
-    assert stages == ("d" * 10 + "e" * 5 + "E" * 5, "3" * 12 + "666" + "3" * 5)
+    assert stages == ("d" * 10 + "e" * 5 + "E" * 5, "3" * 12 + "6" * 8)
+
+
+@pytest.mark.parametrize(("frames", "share"), [(10, 0.015), (14, 0.075), (40, 0.15)])
+def test_fewer_real_frames_calibrate_at_a_lower_rate(frames, share, ensemble, store):
+    """Five steps of four samples go 20 times over the one sample in 10 frames, and 4 times over the five in 14."""
+    period = Period.spanning(store.times[:frames])
+    flags = f"--made-frames 12 --lr 0.001 --batch-size 4 --accum 1 --train {period} --out student"
+    run(distill, STUDENT, flags, "--teacher", ensemble)
+    assert [float(row["lr"]) for row in log("student")[15:]] == pytest.approx(share * np.arange(5, 0, -1) / 5000)
+
+
+def test_spells_too_short_for_the_calibration_are_refused_before_any_frame_is_generated(ensemble, store, monkeypatch):
+    monkeypatch.setattr(distill, "prepare_store", lambda *_: pytest.fail("it began to generate"))
+    nine_frames = Period.spanning(store.times[:9])
+    with pytest.raises(UserError, match="has no 10 consecutive frames"):
+        run(distill, STUDENT, f"--made-frames 24 --train {nine_frames} --teacher", ensemble)
+
+
+@pytest.mark.parametrize("first_spread", [0.5, 2.0])
+def test_resizing_finds_the_spread_that_is_best_for_the_crps(first_spread):
+    """For a standard normal truth, that is 1."""
+    weights = [torch.full((8, 1), first_spread / 4, requires_grad=True) for _ in range(2)]
+    for step in range(100):
+        members = torch.randn(64, 2, 16) @ torch.cat(weights)
+        train.fair_crps(members - torch.randn(64, 1, 8)).mean().backward()
+        with torch.no_grad():
+            train.resize_noise(weights, train.noise_rate(train.Settings(ensemble_steps=100), step, 100))
+        for weight in weights:
+            weight.grad = None
+    assert torch.cat(weights).norm().item() == pytest.approx(1, abs=0.07)
 
 
 def test_trajectories_from_one_start_are_different_members(ensemble, store, monkeypatch):
